@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test test-slow lint bench
+
+run: .venv/.ready
+	$(BIN)/python -m hydraspeed train comm=fp16 $(ARGS)
+
+test: .venv/.ready
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+
+test-slow: .venv/.ready
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+lint: .venv/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv-bench/.ready
+	PATH="$(CURDIR)/.venv-bench/bin:$$PATH" python -m benchmarks $(ARGS)
+
+.venv/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+# The peers get an environment of their own, so that the product never comes to need them.
+.venv-bench/.ready: pyproject.toml constraints.txt benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --quiet -c constraints.txt -e .
+	.venv-bench/bin/python -m pip install --quiet -c constraints.txt -r benchmarks/requirements.txt \
+		|| echo "DeepSpeed could not be installed: the benchmarks will skip it"
+	touch $@

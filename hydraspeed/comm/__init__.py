@@ -1,0 +1,1 @@
+"""Wire codecs, and the averaging of dense and sparse gradients over ranks."""

@@ -1,0 +1,92 @@
+"""How values become a message in the wire type, and back."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+# Tensors start at multiples of this many values, so that no block spans two of them.
+ALIGNMENT = 256
+WIRE_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+# A CPU takes the codec's several passes over pieces that stay in its cache.
+_CPU_PIECE = 1 << 16
+
+
+def align(count: int, multiple: int = ALIGNMENT) -> int:
+    return -(-count // multiple) * multiple
+
+
+def scratch_length(count: int, device: torch.device) -> int:
+    """How much working space, in the values' own type, a codec needs for `count` values."""
+    return min(count, _CPU_PIECE) if device.type == "cpu" else count
+
+
+class Codec:
+    """A plain cast, for types that have fp32's range. Lengths are multiples of ALIGNMENT."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def message_length(self, count: int) -> int:
+        return count
+
+    def encode(self, values: Tensor, message: Tensor, scratch: Tensor) -> None:
+        message.copy_(values)
+
+    def decode(self, message: Tensor, values: Tensor) -> None:
+        values.copy_(message)
+
+    def add_decoded(self, message: Tensor, values: Tensor, scratch: Tensor) -> None:
+        if message.dtype == values.dtype or values.is_cuda:
+            values.add_(message)
+            return
+        # On a CPU, adding across types would allocate a converted copy of the whole message.
+        for source, target in zip(message.split(len(scratch)), values.split(len(scratch)), strict=True):
+            target.add_(scratch[: len(source)].copy_(source))
+
+
+class BlockCodec(Codec):
+    """Scales each block so that its largest magnitude becomes `top`, so nothing overflows or vanishes.
+
+    A message is the scaled values, then one fp32 scale for each block. A block with a value that is
+    not finite gets such a scale, and so decodes to values that are not finite either.
+    """
+
+    def __init__(self, dtype: torch.dtype, block: int, top: float) -> None:
+        super().__init__(dtype)
+        self._block = block
+        self._top = top
+
+    def message_length(self, count: int) -> int:
+        return count + count // self._block * (torch.float32.itemsize // self.dtype.itemsize)
+
+    def encode(self, values: Tensor, message: Tensor, scratch: Tensor) -> None:
+        for blocks, payload, scales in self._pieces(values, message):
+            work = scratch[: blocks.numel()].view_as(blocks)
+            torch.div(torch.abs(blocks, out=work).amax(dim=1, keepdim=True), self._top, out=scales)
+            scales.clamp_(min=torch.finfo(torch.float32).tiny)
+            payload.copy_(torch.div(blocks, scales, out=work))
+
+    def decode(self, message: Tensor, values: Tensor) -> None:
+        for blocks, payload, scales in self._pieces(values, message):
+            blocks.copy_(payload).mul_(scales)
+
+    def add_decoded(self, message: Tensor, values: Tensor, scratch: Tensor) -> None:
+        for blocks, payload, scales in self._pieces(values, message):
+            blocks.addcmul_(scratch[: blocks.numel()].view_as(blocks).copy_(payload), scales)
+
+    def _pieces(self, values: Tensor, message: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        count = len(values)
+        rows = scratch_length(count, values.device) // self._block
+        return zip(
+            values.view(-1, self._block).split(rows),
+            message[:count].view(-1, self._block).split(rows),
+            message[count:].view(torch.float32).view(-1, 1).split(rows),
+            strict=True,
+        )
+
+
+def codec_for(dtype: torch.dtype) -> Codec:
+    # A power of two at the top of fp16's range leaves the most room for a block's small values.
+    return BlockCodec(dtype, ALIGNMENT, top=2.0**15) if dtype == torch.float16 else Codec(dtype)

@@ -1,0 +1,51 @@
+"""The two ways in which rows of bytes move between the ranks of a group."""
+
+import torch.distributed as dist
+from torch import Tensor
+
+# torch 2.13 renamed it, and warns about the old name.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
+
+class Link:
+    """The backend's collectives. All ranks must call them in one order. Tensors have a row for each rank."""
+
+    # How many exchanges may be under way at once.
+    lanes = 1
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = group
+        self.rank = group.rank()
+        self.size = group.size()
+        self.peers = [(self.rank + offset) % self.size for offset in range(1, self.size)]
+
+    def swap(self, outgoing: Tensor, incoming: Tensor, tag: int) -> None:
+        """Send row r to rank r, and receive rank r's into row r. The own row means nothing afterwards."""
+        dist.all_to_all_single(incoming, outgoing, group=self.group)
+
+    def share(self, rows: Tensor, tag: int) -> None:
+        """Send the own row to all, and fill the other rows with theirs."""
+        _all_gather(rows.view(-1), rows[self.rank], group=self.group)
+
+
+class DirectLink(Link):
+    """Tagged sends, for CPUs. gloo's collectives stage everything in fresh buffers; these copy nothing."""
+
+    # While one bucket is on the wire, the next is being encoded.
+    lanes = 2
+
+    def swap(self, outgoing: Tensor, incoming: Tensor, tag: int) -> None:
+        self._transfer({peer: outgoing[peer] for peer in self.peers}, incoming, tag)
+
+    def share(self, rows: Tensor, tag: int) -> None:
+        self._transfer(dict.fromkeys(self.peers, rows[self.rank]), rows, tag)
+
+    def _transfer(self, outgoing: dict[int, Tensor], incoming: Tensor, tag: int) -> None:
+        pending = [
+            dist.irecv(incoming[peer], group=self.group, group_src=peer, tag=tag) for peer in self.peers
+        ]
+        pending += [
+            dist.isend(row, group=self.group, group_dst=peer, tag=tag) for peer, row in outgoing.items()
+        ]
+        for work in filter(None, pending):
+            work.wait()

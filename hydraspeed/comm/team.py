@@ -1,0 +1,158 @@
+"""The ranks of a job, and the process groups that they talk over."""
+
+import atexit
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from hydraspeed.errors import TrainingError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Team:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    device: torch.device
+    # Groups of our own, so that the user's collectives can never pair up with ours.
+    gradients: dist.ProcessGroup
+    # Agreement goes over gloo, so that it costs NCCL no synchronisation.
+    control: dist.ProcessGroup
+    # For the thread that writes checkpoints.
+    background: dist.ProcessGroup
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, values: Sequence[float]) -> list[float]:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def any(self, *lists: Sequence[bool]) -> list[list[bool]]:
+        """Which flags any rank has set, for several lists in one message."""
+        merged = torch.tensor([flag for flags in lists for flag in flags], dtype=torch.uint8, device="cpu")
+        if self.size > 1 and len(merged):
+            dist.all_reduce(merged, dist.ReduceOp.MAX, group=self.control)
+        return [part.tolist() for part in merged.bool().split([len(flags) for flags in lists])]
+
+    def barrier(self) -> None:
+        self.max([0])
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def from_first(self, value: T) -> T:
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self.control)
+        return box[0]
+
+    def copy_from_first(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Overwrite the tensors with rank 0's."""
+        for tensor in tensors if self.size > 1 else ():
+            packed = tensor.detach().contiguous()
+            # As bytes, because the backends do not know every type that a buffer may have.
+            raw = packed.reshape(-1).view(torch.uint8)
+            dist.broadcast(raw, src=0, group=self.gradients if raw.is_cuda else self.control)
+            if not tensor.is_contiguous():
+                tensor.detach().copy_(packed)
+
+    def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
+        if self.size == 1 or not values:
+            return [float(value) for value in values]
+        tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+        dist.all_reduce(tensor, operation, group=self.control)
+        return tensor.tolist()
+
+
+_joined: dict[Any, Team] = {}
+
+
+def join(timeout: timedelta | None = None, store: dist.Store | None = None) -> Team:
+    """The team on the default process group, which is started first if there is none.
+
+    Every rank calls this. The groups are made once and shared by all engines of the process.
+    """
+    if not dist.is_initialized():
+        _start_default_group(timeout, store)
+    world = dist.group.WORLD
+    if world not in _joined:
+        _joined.clear()
+        rank, size = dist.get_rank(), dist.get_world_size()
+        local_rank = int(os.environ.get("LOCAL_RANK", rank))
+        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+        backends = dist.get_backend_config()
+        on_gpu = "nccl" in backends and torch.cuda.is_available()
+        device = _claim_gpu(local_rank) if on_gpu else torch.device("cpu")
+        gradients = new_group("nccl" if on_gpu else "gloo", timeout)
+        control, background = new_group("gloo", timeout), new_group("gloo", timeout)
+        _joined[world] = Team(rank, size, local_rank, local_size, device, gradients, control, background)
+    return _joined[world]
+
+
+def new_group(backend: str, timeout: timedelta | None = None) -> dist.ProcessGroup:
+    with polite_threads():
+        return cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=timeout))
+
+
+@contextmanager
+def polite_threads() -> Iterator[None]:
+    """Threads that start in here do not preempt others when they wake.
+
+    gloo's socket thread spins on a lock that a sender holds. When all cores are busy and it has
+    preempted that very sender, each message costs a whole time slice.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def _start_default_group(timeout: timedelta | None, store: dist.Store | None) -> None:
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    backend = "gloo"
+    if torch.cuda.is_available():
+        _claim_gpu(int(os.environ.get("LOCAL_RANK", 0)))
+        backend = "cpu:gloo,cuda:nccl"
+    if store is None and size == 1:
+        store = dist.HashStore()
+    with polite_threads():
+        dist.init_process_group(backend, rank=rank, world_size=size, store=store, timeout=timeout)
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    # Groups that outlive the interpreter can abort the process as it exits.
+    _joined.clear()
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
+
+
+def _claim_gpu(local_rank: int) -> torch.device:
+    visible = torch.cuda.device_count()
+    # Some launchers show each rank only its own GPU.
+    if local_rank >= visible and (visible > 1 or "LOCAL_WORLD_SIZE" in os.environ):
+        raise TrainingError(f"Local rank {local_rank} needs a GPU of its own, and this node shows {visible}.")
+    device = torch.device("cuda", local_rank % visible)
+    torch.cuda.set_device(device)
+    return device

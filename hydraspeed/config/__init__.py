@@ -1,0 +1,1 @@
+"""Typed settings, the batch arithmetic and the DeepSpeed JSON reader. Imports no torch."""

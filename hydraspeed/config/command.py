@@ -1,0 +1,65 @@
+"""A `train` command as data, so that the commands we print are the user's own with small changes."""
+
+import re
+import shlex
+from dataclasses import dataclass, replace
+from typing import Self
+
+from hydraspeed.config.secrets import is_secret
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def quote_value(value: object) -> str:
+    """The value as Hydra's override grammar reads it back, with no interpolation."""
+    text = str(value)
+    if not isinstance(value, str) or re.fullmatch(r"[A-Za-z0-9_.+-]*/[A-Za-z0-9_./+-]*", text):
+        return text
+    text = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
+    return '"' + re.sub(r'(\\*)("|\Z)', lambda match: match[1] * 2 + (match[2] and r"\""), text) + '"'
+
+
+@dataclass(frozen=True)
+class Command:
+    flags: tuple[str, ...] = ()
+    overrides: tuple[str, ...] = ()
+
+    def without(self, *keys: str) -> Self:
+        """Less the overrides of these keys, and of the keys under them."""
+        dropped = tuple(f"{key}." for key in keys)
+        kept = tuple(each for each in self.overrides if not f"{key_of(each)}.".startswith(dropped))
+        return replace(self, overrides=kept)
+
+    def plus(self, *overrides: str) -> Self:
+        keys = set(map(key_of, overrides))
+        return replace(
+            self, overrides=(*(each for each in self.overrides if key_of(each) not in keys), *overrides)
+        )
+
+    def into(self, folder: object) -> Self:
+        return self.plus(f"output_dir={quote_value(str(folder))}")
+
+    def single_run(self) -> Self:
+        return replace(self, flags=tuple(flag for flag in self.flags if flag != "--multirun"))
+
+    @property
+    def overrides_text(self) -> str:
+        return shlex.join(map(_hide, self.overrides))
+
+    def __str__(self) -> str:
+        return f"{shlex.join(['python', '-m', 'hydraspeed', 'train', *self.flags])} {self.overrides_text}".rstrip()
+
+
+def _hide(override: str) -> str:
+    """A secret becomes a reference to the environment variable of its name, so the command still runs."""
+    left, _, value = override.partition("=")
+    name = key_of(override).rpartition(".")[2]
+    if is_secret(name) and value and not value.startswith("${"):
+        return f"{left}=${{oc.env:{name.upper()}}}"
+    if not value.startswith("{"):
+        return override
+    entry = r"""(\w+)\s*:\s*('[^']*'|"[^"]*"|\$\{[^}]*\}|[^,{}]+)"""
+    hidden = re.sub(entry, lambda m: f"{m[1]}:${{oc.env:{m[1].upper()}}}" if is_secret(m[1]) else m[0], value)
+    return f"{left}={hidden}"

@@ -1,0 +1,40 @@
+"""The engine's settings, whether they came from Hydra or from a DeepSpeed config."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from hydraspeed.config.base import Amount, Section, WireType
+
+
+class CommSettings(Section):
+    dtype: WireType = "auto"
+    bucket_mb: Amount = 8.0
+    algorithm: Literal["auto", "scaled", "allreduce"] = "auto"
+    prescale: bool = False
+    predivide_factor: Amount = 1.0
+
+    @model_validator(mode="after")
+    def _refuse_options_without_effect(self) -> Self:
+        predivides = self.predivide_factor != 1
+        if (self.prescale or predivides) and self.algorithm != "allreduce":
+            key = "comm.prescale" if self.prescale else "comm.predivide_factor"
+            raise ValueError(f"{key} needs comm.algorithm=allreduce. The scaled exchange cannot overflow.")
+        if self.prescale and predivides:
+            raise ValueError(
+                "comm.prescale divides by the rank count, which leaves no use for comm.predivide_factor."
+            )
+        return self
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    mbs: int = 1
+    gas: int = 1
+    clip_norm: float | None = 1.0
+    comm: CommSettings = field(default_factory=CommSettings)
+
+    @property
+    def wire_type(self) -> str:
+        return "fp32" if self.comm.dtype == "auto" else self.comm.dtype

@@ -1,0 +1,140 @@
+"""The types of the keys in conf/, where their defaults and meanings stand."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
+
+from hydraspeed.config.base import Amount, Count, Number, Positive, Section, type_name
+from hydraspeed.config.batch import BatchPlan, plan_batch
+from hydraspeed.config.engine import CommSettings, EngineSettings
+from hydraspeed.config.launch import LaunchSettings, launch_of_kind
+
+Fraction = Annotated[float, Field(ge=0, le=1), Number]
+
+
+def _names_a_class(node: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(node.get("_target_"), str):
+        raise ValueError("needs a _target_ key that names a class, such as my_module.MyClass.")
+    return node
+
+
+def _size_or_auto(value: Any) -> Any:
+    if isinstance(value, str) and value.lower() == "auto":
+        return "auto"
+    if value is not None and (type(value) is not int or value < 1):
+        raise ValueError(f"must be a whole number above 0, or auto, not {value!r}.")
+    return value
+
+
+Target = Annotated[dict[str, Any], AfterValidator(_names_a_class)]
+
+
+class BatchSettings(Section):
+    size: Annotated[Positive, Field(le=1 << 26)] | None
+    mbs: Annotated[int | Literal["auto"] | None, BeforeValidator(_size_or_auto)]
+    gas: Annotated[Positive, Field(le=1 << 20)] | None
+
+    @model_validator(mode="after")
+    def _tuning_chooses_gas(self) -> Self:
+        if self.mbs == "auto" and self.gas is not None:
+            raise ValueError("batch.mbs=auto chooses batch.gas too. Leave one of the two out.")
+        return self
+
+    def plan(self, ranks: int) -> BatchPlan:
+        return plan_batch(self.size, None if self.mbs == "auto" else self.mbs, self.gas, ranks)
+
+
+class BackwardSettings(Section):
+    retain_graph: bool
+    recompute: bool
+    combine: Literal["sum"]
+    clip_norm: Amount | None
+    loss_weights: dict[str, Annotated[float, Field(allow_inf_nan=False), Number]]
+
+
+class ScheduleSettings(Section):
+    shape: Literal["cosine", "linear", "constant"]
+    warmup_steps: Count
+    final_ratio: Fraction
+
+    @model_validator(mode="after")
+    def _constant_does_not_decay(self) -> Self:
+        if self.shape == "constant" and self.final_ratio != 1:
+            raise ValueError("schedule.final_ratio has no effect with schedule=constant.")
+        return self
+
+
+class AutotuneSettings(Section):
+    search: Literal["grid", "fast"] | None
+    sizes: Literal["balanced", "capped"]
+    sweep: list[str]
+    prune: bool
+    count: Positive | None
+    min_mbs: Positive
+    max_mbs: Positive | None
+    max_trials: Annotated[Positive, Field(ge=2)]
+    plateau: Fraction
+    memory_limit_mb: Amount | None
+    trial_timeout_s: Amount
+    max_gradient_error: Annotated[float, Field(ge=0), Number]
+    then_train: bool
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.max_mbs is not None and self.min_mbs > self.max_mbs:
+            raise ValueError(f"autotune.min_mbs={self.min_mbs} is above autotune.max_mbs={self.max_mbs}.")
+        if (self.sizes == "capped") != (self.count is not None):
+            raise ValueError("autotune.count belongs to autotune=capped, which needs it.")
+        return self
+
+
+class ZeroSettings(Section):
+    stage: Literal[0]
+
+
+class DataSettings(Section):
+    workers: Count
+
+
+class TrainerSettings(Section):
+    steps: Positive
+    log_every: Positive
+    eval_every: Count | None
+    eval_samples: Count | None
+
+
+class CheckpointSettings(Section):
+    every: Count | None
+    keep: Positive | None
+
+
+class WandbSettings(Section):
+    mode: Literal["auto", "online", "offline", "disabled"]
+    project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")]
+    entity: str | None
+
+
+class Settings(Section):
+    task: Target
+    optim: Target
+    schedule: ScheduleSettings
+    batch: BatchSettings
+    backward: BackwardSettings
+    comm: CommSettings
+    zero: ZeroSettings
+    precision: Annotated[Literal["fp32"], BeforeValidator(type_name)]
+    autotune: AutotuneSettings
+    launch: Annotated[SerializeAsAny[LaunchSettings], BeforeValidator(launch_of_kind)]
+    data: DataSettings
+    trainer: TrainerSettings
+    checkpoint: CheckpointSettings
+    wandb: WandbSettings
+    seed: Annotated[Count, Field(lt=1 << 63)]
+    output_dir: str
+
+    def for_engine(self) -> EngineSettings:
+        # The trainer weighs its losses and marks the end of a step itself, so the engine's gas stays 1.
+        return EngineSettings(clip_norm=self.backward.clip_norm, comm=self.comm)
+
+    def with_batch(self, size: int, mbs: int) -> Self:
+        return self.model_copy(update={"batch": BatchSettings(size=size, mbs=mbs, gas=None)})

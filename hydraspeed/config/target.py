@@ -1,0 +1,43 @@
+"""A config node that names a class in `_target_` and holds its arguments."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from hydraspeed.errors import ConfigError, suggest
+
+
+def locate(key: str, node: dict[str, Any]) -> Callable[..., Any]:
+    """The class or function that the node names, once its arguments are known to fit."""
+    path = node["_target_"]
+    try:
+        found: Callable[..., Any] = instantiate({"_target_": path, "_partial_": True}).func
+    except InstantiationException as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise ConfigError(
+            f"{key}._target_: cannot load {path}: {type(cause).__name__}: {cause}. "
+            "Its module must be installed, or lie in the working directory."
+        ) from None
+    parameters = inspect.signature(found).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in node:
+            if name not in parameters and not name.startswith("_"):
+                raise ConfigError(f"{key}.{name}: {path} takes no such argument. {suggest(name, parameters)}")
+    return found
+
+
+def build(key: str, node: dict[str, Any], *args: Any, **defaults: Any) -> Any:
+    """Call what the node names. Arguments that it rejects are a ConfigError; other faults are its own."""
+    locate(key, node)
+    try:
+        # Partial, so that `args` reach it as they are: Hydra would turn parameter groups into configs.
+        return instantiate({"_convert_": "all", **defaults, **node, "_partial_": True})(*args)
+    except ConfigError:
+        raise
+    except (InstantiationException, OSError, TypeError, ValueError) as error:
+        raise ConfigError(f"{key}: {node['_target_']} refused its arguments: {error}") from error

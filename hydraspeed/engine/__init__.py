@@ -1,0 +1,1 @@
+"""Backward and step: the library that both users' loops and the trainer call."""

@@ -1,0 +1,164 @@
+"""Dense gradients in flat buckets, which leave during a step's last backward pass.
+
+Every rank sends every bucket once, in one order, so it never matters which parameters a rank has used or
+when it gets round to sending. A gradient that arrives after its bucket has left is added to the mean, and
+the bucket is marked. `settle` lets the ranks agree on the marked buckets and averages them again, which
+leaves the old mean as it is and averages the addition.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hydraspeed.comm.courier import Courier, Wait
+from hydraspeed.comm.team import Team
+from hydraspeed.engine.hooks import Hooks
+from hydraspeed.engine.layout import Layout, cut, view_like
+from hydraspeed.errors import TrainingError
+
+
+class Buckets:
+    def __init__(self, parameters: Sequence[Tensor], layout: Layout, flat: Tensor, courier: Courier) -> None:
+        self.flat = flat
+        self._parameters = parameters
+        self._layout = layout
+        self._courier = courier
+        self._views = [view_like(flat, *pair) for pair in zip(layout.spans, parameters, strict=True)]
+        self._padding = layout.padding().to(flat.device)
+        self._in_flight: dict[int, Wait] = {}
+        # How often each gradient arrived in the previous sending pass. It is only a guess at when a
+        # bucket is complete: a wrong one costs time, never correctness.
+        self._expected: list[int] | None = None
+        self._arrivals: list[int] | None = None
+        self._awaited: list[int] = []
+        self._hooks = Hooks()
+        for index, parameter in enumerate(parameters):
+            if parameter.requires_grad:
+                self._hooks.before_accumulation(parameter, partial(self._before_arrival, index))
+                self._hooks.after_accumulation(parameter, partial(self._after_arrival, index))
+        self.start_over()
+
+    def start_over(self) -> None:
+        """Count nothing as sent. Every rank does so at the same point."""
+        self.begun = False
+        self._sent = 0
+        self._late: set[int] = set()
+        self._used = [False] * len(self._parameters)
+        self._dropped_after_sending = False
+
+    @contextmanager
+    def sending_pass(self) -> Iterator[None]:
+        """Around the step's last backward pass. Afterwards `.grad` is the mean, and nothing is in flight."""
+        self._begin()
+        self._arrivals = [0] * len(self._parameters)
+        self._awaited = [
+            sum(self._expected[index] for index in members) if self._expected else -1
+            for members in self._layout.members
+        ]
+        try:
+            yield
+            self._expected = self._arrivals
+        finally:
+            self._arrivals = None
+        self._send_the_rest()
+
+    def settle(self, team: Team, riders: Sequence[bool]) -> tuple[list[bool], list[bool]]:
+        """Make every `.grad` the mean over the ranks.
+
+        Returns which parameters any rank has used, and which of `riders`, the caller's own flags that
+        travel in the same message, any rank has set.
+        """
+        self._send_the_rest()
+        for index, parameter in enumerate(self._parameters):
+            if parameter.grad is not self._views[index]:  # The user has cleared or replaced it.
+                self._before_arrival(index)
+                self._take_in(index)
+        late = [bucket in self._late for bucket in range(len(self._layout.buckets))]
+        dropped = self._dropped_after_sending
+        used, late, drops, riders = team.any(self._used, late, [dropped, not dropped], riders)
+        if all(drops):
+            raise TrainingError(
+                "Only some ranks called zero_grad() after their gradients had been averaged, so the step has "
+                "no right result. Call it on all ranks at the same point."
+            )
+        if any(late):
+            self.flat.index_fill_(0, self._padding, 0)
+            for bucket in (bucket for bucket, is_late in enumerate(late) if is_late):
+                self._reopen(bucket)
+                self._send(bucket)
+            self._wait()
+        return used, riders
+
+    def drop(self) -> None:
+        """Get ready for `.grad` to be cleared in mid-step."""
+        if self.begun:
+            self._send_the_rest()
+            self._dropped_after_sending = True
+
+    def close(self) -> None:
+        self._hooks.remove()
+
+    def _begin(self) -> None:
+        if not self.begun:
+            self.begun = True
+            # A block that was not finite has left its padding so too.
+            self.flat.index_fill_(0, self._padding, 0)
+
+    def _before_arrival(self, index: int, gradients: object = None) -> None:
+        for bucket in self._layout.buckets_of[index]:
+            if bucket < self._sent:
+                if wait := self._in_flight.pop(bucket, None):
+                    wait()
+                self._reopen(bucket)
+
+    def _after_arrival(self, index: int, parameter: Tensor) -> None:
+        if parameter.grad is None:
+            return
+        self._take_in(index)
+        if self._arrivals is None:
+            return
+        self._arrivals[index] += 1
+        if self._expected and self._arrivals[index] <= self._expected[index]:
+            for bucket in self._layout.buckets_of[index]:
+                self._awaited[bucket] -= 1
+            while self._sent < len(self._awaited) and self._awaited[self._sent] == 0:
+                self._send_next()
+
+    @torch.no_grad()
+    def _take_in(self, index: int) -> None:
+        """Make `.grad` a view of the flat buffer. The first gradient is copied, so no step has to zero it."""
+        parameter, view = self._parameters[index], self._views[index]
+        gradient = parameter.grad
+        self._used[index] = gradient is not None
+        if gradient is None:
+            view.zero_()
+        elif gradient is not view:
+            view.copy_(gradient.to_dense())
+        parameter.grad = view
+
+    def _send_next(self) -> None:
+        for index in self._layout.members[self._sent]:
+            if self._parameters[index].grad is not self._views[index]:
+                self._before_arrival(index)
+                self._take_in(index)
+        self._send(self._sent)
+        self._sent += 1
+
+    def _send_the_rest(self) -> None:
+        self._begin()
+        while self._sent < len(self._layout.buckets):
+            self._send_next()
+        self._wait()
+
+    def _send(self, bucket: int) -> None:
+        self._in_flight[bucket] = self._courier.average(cut(self.flat, self._layout.buckets[bucket]), bucket)
+
+    def _reopen(self, bucket: int) -> None:
+        self._late.add(bucket)
+
+    def _wait(self) -> None:
+        while self._in_flight:
+            self._in_flight.pop(next(iter(self._in_flight)))()

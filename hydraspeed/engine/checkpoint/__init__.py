@@ -1,0 +1,1 @@
+"""Checkpoints on torch.distributed.checkpoint, in one format for every stage and rank count."""

@@ -1,0 +1,19 @@
+"""The files of a checkpoint, and the manifest by which damage to them is found."""
+
+import zlib
+from pathlib import Path
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+# What is not a tensor of the model or the optimizer.
+VALUES = "values.pt"
+# In the parent folder, as under DeepSpeed: the name of the newest checkpoint.
+LATEST = "latest"
+
+
+def fingerprint(path: Path) -> dict[str, int]:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            checksum = zlib.crc32(chunk, checksum)
+        return {"bytes": file.tell(), "crc32": checksum}

@@ -1,0 +1,139 @@
+"""Opens a checkpoint: checks it for damage, and reads it without running any code from it."""
+
+import argparse
+import io
+import pickle
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from hydraspeed.comm.team import Team
+from hydraspeed.engine.checkpoint.format import FORMAT, LATEST, MANIFEST, VALUES, fingerprint
+from hydraspeed.engine.checkpoint.parts import Part, PartLoadPlanner
+from hydraspeed.errors import CheckpointError, ConfigError
+from hydraspeed.files import read_json
+
+_METADATA_CLASSES = {
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "pathlib": {"PosixPath"},
+    "pathlib._local": {"PosixPath"},
+}
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """PyTorch keeps its index as a pickle, which could name any function. This one knows only its classes."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not is_dtype and name not in _METADATA_CLASSES.get(module, ()):
+            raise pickle.UnpicklingError(f"its index names {module}.{name}, which is not data")
+        return super().find_class(module, name)
+
+
+class _Storage(dcp.FileSystemReader):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        with (folder / ".metadata").open("rb") as file:
+            self.index: Metadata = _MetadataUnpickler(file).load()
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self.index
+
+
+def load_values(data: bytes) -> dict[str, Any]:
+    # Scripts like to keep their arguments in the client state.
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        values: dict[str, Any] = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    return values
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, team: Team | None = None) -> None:
+        """With a team, every rank calls this, and they share the check."""
+        rank, ranks = (team.rank, team.size) if team else (0, 1)
+        faults = [_find_damage(folder, rank, ranks)]
+        if fault := next(filter(None, team.gather(faults[0]) if team else faults), None):
+            raise CheckpointError(f"The checkpoint {folder} is damaged: {fault}.")
+        self.folder = folder
+        try:
+            self._storage = _Storage(folder)
+            self.values = load_values((folder / VALUES).read_bytes())
+        except pickle.UnpicklingError as error:
+            raise CheckpointError(f"The checkpoint {folder} is not safe to load: {error}") from error
+
+    def tensors_under(self, prefix: str) -> dict[str, TensorStorageMetadata]:
+        return {
+            name.removeprefix(prefix): entry
+            for name, entry in self._storage.index.state_dict_metadata.items()
+            if name.startswith(prefix) and isinstance(entry, TensorStorageMetadata)
+        }
+
+    def fill(self, parts: dict[str, Part]) -> None:
+        """Read into the parts. Each rank reads its own, so this needs no collective."""
+        planner = PartLoadPlanner()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.load(dict(parts), storage_reader=self._storage, planner=planner, no_dist=True)
+
+    def read(self, prefix: str) -> dict[str, torch.Tensor]:
+        """The whole tensors whose names start with `prefix`, by the rest of their names."""
+        entries = self.tensors_under(prefix).items()
+        tensors = {
+            name: torch.empty(each.size, dtype=each.properties.dtype, device="cpu") for name, each in entries
+        }
+        self.fill({prefix + name: Part.whole(tensor) for name, tensor in tensors.items()})
+        return tensors
+
+
+def open_checkpoint(parent: Path, tag: object, team: Team) -> Checkpoint | None:
+    if tag is None:
+        tag = team.from_first((parent / LATEST).read_text().strip() if (parent / LATEST).is_file() else None)
+        if tag is None:
+            warnings.warn(
+                f"{parent} has no file named '{LATEST}', so no checkpoint was loaded.", stacklevel=3
+            )
+            return None
+    folder = parent / str(tag)
+    if not folder.is_dir():
+        raise CheckpointError(f"There is no checkpoint {folder}.")
+    if any(folder.glob("*model_states.pt")):
+        raise ConfigError(
+            f"{folder} was written by DeepSpeed, whose checkpoints hydraspeed does not read. Convert it with its "
+            "zero_to_fp32.py, and load those weights into the model before initialize()."
+        )
+    return Checkpoint(folder, team)
+
+
+def _find_damage(folder: Path, rank: int, ranks: int) -> str | None:
+    try:
+        manifest = read_json(folder / MANIFEST)
+    except ConfigError:
+        manifest = {}
+    if not isinstance(manifest.get("format"), int):
+        return f"{MANIFEST} is missing or unreadable"
+    if manifest["format"] > FORMAT:
+        raise ConfigError(f"{folder} has format {manifest['format']}, which needs a newer hydraspeed.")
+    if not isinstance(manifest.get("files"), dict):
+        return f"{MANIFEST} lists no files"
+    for name, expected in sorted(manifest["files"].items())[rank::ranks]:
+        if not (folder / name).is_file():
+            return f"{name} is missing"
+        if fingerprint(folder / name) != expected:
+            return f"{name} is not as it was written"
+    return None

@@ -1,0 +1,156 @@
+"""Writes checkpoints on a thread, from a copy, and makes each visible only when it is whole."""
+
+import os
+import shutil
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from hydraspeed.comm.team import Team
+from hydraspeed.engine.checkpoint.format import FORMAT, LATEST, MANIFEST, VALUES, fingerprint
+from hydraspeed.engine.checkpoint.parts import Index, Part, PartSavePlanner
+from hydraspeed.errors import CheckpointError
+from hydraspeed.files import replacing, write_json
+
+
+@dataclass(frozen=True)
+class State:
+    tensors: dict[str, Part]
+    values: bytes
+
+
+class Saver:
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        # Kept between saves: filling fresh pages takes several times as long as the copy itself.
+        self._copies: dict[tuple[str, Index], Tensor] = {}
+        self._thread: threading.Thread | None = None
+        self._error: CheckpointError | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def start(self, state: State, folder: Path, mark_latest: bool) -> None:
+        """Returns as soon as training may change the state again. No earlier save may be under way."""
+        # Not a daemon, so that a script that ends still gets its checkpoint.
+        self._thread = threading.Thread(target=self._save, args=(self.copy(state), folder, mark_latest))
+        self._thread.start()
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+        error, self._error, self._thread = self._error, None, None
+        if error is not None:
+            raise error
+
+    def copy(self, state: State) -> State:
+        """What this rank is to write, in host memory. Tensors that all ranks hold are dealt out."""
+        loads, own = [0] * self._team.size, {}
+        for name, part in sorted(state.tensors.items(), key=lambda item: (-item[1].shape.numel(), item[0])):
+            writer = self._team.rank
+            if part.replicated:
+                writer = loads.index(min(loads))
+                loads[writer] += part.shape.numel()
+            if writer == self._team.rank:
+                views = {corner: self._copy((name, corner), view) for corner, view in part.views.items()}
+                own[name] = replace(part, views=views)
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
+        return State(own, state.values)
+
+    def _copy(self, key: tuple[str, Index], view: Tensor) -> Tensor:
+        held = self._copies.get(key)
+        if held is None or (held.shape, held.dtype) != (view.shape, view.dtype):
+            held = torch.empty(view.shape, dtype=view.dtype, device="cpu", pin_memory=view.is_cuda)
+            self._copies[key] = held
+        return held.copy_(view, non_blocking=True)
+
+    def _save(self, state: State, folder: Path, mark_latest: bool) -> None:
+        partial = folder.with_name(f".{folder.name}.partial")
+        try:
+            self._together(
+                lambda: shutil.rmtree(partial, ignore_errors=True) if self._team.rank == 0 else None
+            )
+            writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
+            planner = PartSavePlanner()
+            dcp.save(
+                dict(state.tensors),
+                storage_writer=writer,
+                planner=planner,
+                process_group=self._team.background,
+            )
+            files = self._together(lambda: self._finish_own_files(partial, state))
+            self._together(
+                lambda: _publish(partial, folder, files, mark_latest) if self._team.rank == 0 else None
+            )
+        except (dcp.CheckpointException, Exception) as error:
+            if self._team.rank == 0:
+                shutil.rmtree(partial, ignore_errors=True)
+            self._error = CheckpointError(f"The checkpoint {folder} could not be written: {_cause(error)}")
+            self._error.__cause__ = error
+            if not threading.main_thread().is_alive():  # Nobody is left to raise it.
+                print(self._error, file=sys.stderr)
+
+    def _finish_own_files(self, partial: Path, state: State) -> dict[str, dict[str, int]]:
+        paths = list(partial.glob(f"__{self._team.rank}_*"))
+        if self._team.rank == 0:
+            with (partial / VALUES).open("wb") as file:
+                file.write(state.values)
+                file.flush()
+                os.fsync(file.fileno())
+            paths += [partial / VALUES, partial / ".metadata"]
+        return {path.name: fingerprint(path) for path in paths}
+
+    def _together(self, work: Callable[[], Any]) -> list[Any]:
+        """Every rank's result. A failure on one rank is raised on all, so none is left waiting."""
+        try:
+            own = work()
+        except OSError as error:
+            own = error
+        results: list[Any] = [None] * self._team.size
+        dist.all_gather_object(results, own, group=self._team.background)
+        for result in results:
+            if isinstance(result, OSError):
+                raise result
+        return results
+
+
+def _publish(partial: Path, folder: Path, files: list[dict[str, Any]], mark_latest: bool) -> None:
+    merged = {name: found for own in files for name, found in own.items()}
+    write_json(partial / MANIFEST, {"format": FORMAT, "files": merged})
+    replaced = folder.with_name(f".{folder.name}.replaced")
+    if folder.exists():
+        if not (folder / MANIFEST).exists() and any(folder.iterdir()):
+            raise FileExistsError("a folder of that name holds other files")
+        shutil.rmtree(replaced, ignore_errors=True)
+        folder.rename(replaced)
+    partial.rename(folder)
+    if mark_latest:
+        with replacing(folder.parent / LATEST) as file:
+            file.write(folder.name)
+    # The new name must be on disk before any older checkpoint is deleted.
+    parent = os.open(folder.parent, os.O_RDONLY)
+    with suppress(OSError):
+        os.fsync(parent)
+    os.close(parent)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, dcp.CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    text = str(error)
+    # torch.save reports a failed write as a wrong position in its archive, and drops the reason.
+    if "unexpected pos" in text or "file write failed" in text:
+        return "a write fell short. The disk is full (No space left on device), or a quota has been reached."
+    return text

@@ -1,0 +1,209 @@
+"""The engine: forward, backward and step, called as DeepSpeed's are."""
+
+import math
+import os
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hydraspeed.comm.team import Team
+from hydraspeed.config.engine import EngineSettings
+from hydraspeed.engine.checkpoint.reader import open_checkpoint
+from hydraspeed.engine.checkpoint.saver import Saver
+from hydraspeed.engine.checkpoint.state import capture, restore_optimizer, restore_randomness, restore_weights
+from hydraspeed.engine.replicated import Replicated
+from hydraspeed.engine.strategy import Strategy
+from hydraspeed.errors import TrainingError
+
+MAX_SKIPS_IN_A_ROW = 20
+
+# For each parameter, what releases it from its engine. Two engines' hooks on one would fight.
+_releases = WeakIdKeyDictionary()
+
+
+class Engine(nn.Module):
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer | None,
+        team: Team,
+        settings: EngineSettings,
+        lr_scheduler: Any = None,
+    ) -> None:
+        super().__init__()
+        for parameter in module.parameters():
+            if parameter in _releases:
+                _releases[parameter]()
+        self.module = module
+        self.optimizer = optimizer
+        self.lr_scheduler = lr_scheduler
+        self.global_steps = 0
+        self.skipped_steps = 0
+        self.micro_steps = 0
+        self._settings = settings
+        self._team = team
+        self._strategy = (Replicated if team.size > 1 else Strategy)(module, optimizer, team, settings)
+        self._release = weakref.finalize(self, self._strategy.close)
+        self._release.atexit = False
+        for parameter in module.parameters():
+            _releases[parameter] = self._release
+        self._saver = Saver(team)
+        self._boundary: bool | None = None
+        self._grad_norm: float | None = None
+        self._skips_in_a_row = 0
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
+        """Add the gradient of `loss` to the step. Any number of calls cost one exchange."""
+        self._require_usable()
+        if scale_wrt_gas and self._settings.gas > 1:
+            loss = loss / self._settings.gas
+        self._strategy.backward(loss, retain_graph, self.is_gradient_accumulation_boundary())
+        return loss
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """End a micro-batch. The last one of a step averages, clips and updates."""
+        self._require_usable()
+        at_boundary = self.is_gradient_accumulation_boundary()
+        self.micro_steps += 1
+        if not at_boundary:
+            return
+        self._strategy.reduce()
+        # All ranks hold the same reduced gradient, so they reach the same verdict without a message.
+        norm = self._grad_norm = math.sqrt(self._strategy.gradient_square_sum())
+        if math.isfinite(norm):
+            self._strategy.update(self._clip_factor(norm))
+            if self.lr_scheduler is not None:
+                self.lr_scheduler.step(**(lr_kwargs or {}))
+        self._strategy.end_step()
+        self.global_steps += 1
+        self._count_skip(not math.isfinite(norm))
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop what has accumulated."""
+        self._strategy.zero_grad()
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """A copy of the model's state as plain tensors. Every rank calls this, and gets it."""
+        return self._strategy.full_state_dict()
+
+    def save_checkpoint(
+        self,
+        save_dir: str | os.PathLike[str],
+        tag: object = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+        *,
+        background: bool = False,
+    ) -> bool:
+        """Save to `save_dir/tag`, between two steps. Every rank calls this."""
+        if self._boundary is None and self.micro_steps % self._settings.gas:
+            raise TrainingError(
+                "save_checkpoint() was called in mid-step, and would lose what has accumulated."
+            )
+        folder = Path(save_dir) / (f"global_step{self.global_steps}" if tag is None else str(tag))
+        self._saver.wait()
+        state = capture(self._strategy, self._progress(), client_state or {}, exclude_frozen_parameters)
+        self._saver.start(state, folder, mark_latest=save_latest)
+        if not background:
+            self._saver.wait()
+        return True
+
+    def wait_for_checkpoint(self) -> None:
+        """Wait until a background save is on disk, and raise its error if it failed."""
+        self._saver.wait()
+
+    def load_checkpoint(
+        self,
+        load_dir: str | os.PathLike[str],
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """The checkpoint's path and client state, or two Nones if there is none. Every rank calls this."""
+        self._saver.wait()
+        checkpoint = open_checkpoint(Path(load_dir), tag, self._team)
+        if checkpoint is None:
+            return None, None
+        self._strategy.end_step()
+        restore_weights(self._strategy, checkpoint, load_module_strict)
+        if not load_module_only:
+            if load_optimizer_states:
+                restore_optimizer(self._strategy, checkpoint)
+            restore_randomness(self._strategy, checkpoint)
+            self._resume(checkpoint.values["progress"], load_lr_scheduler_states)
+        return str(checkpoint.folder), checkpoint.values["client"]
+
+    def destroy(self) -> None:
+        """Take the engine's hooks off the model."""
+        self._release()
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        if self._boundary is not None:
+            return self._boundary
+        return (self.micro_steps + 1) % self._settings.gas == 0
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        """From now on the caller says whether a micro-batch ends its step, before that one's `backward`."""
+        self._boundary = is_boundary
+
+    def get_global_grad_norm(self) -> float | None:
+        """The last step's gradient norm, before clipping."""
+        return self._grad_norm
+
+    @property
+    def device(self) -> torch.device:
+        return self._strategy.device
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module":
+                raise
+            return getattr(self.module, name)
+
+    def _progress(self) -> dict[str, Any]:
+        return {
+            "steps": self.global_steps,
+            "skipped_steps": self.skipped_steps,
+            "skips_in_a_row": self._skips_in_a_row,
+            "scheduler": None if self.lr_scheduler is None else self.lr_scheduler.state_dict(),
+        }
+
+    def _resume(self, progress: dict[str, Any], with_scheduler: bool) -> None:
+        self.global_steps, self.skipped_steps = progress["steps"], progress["skipped_steps"]
+        self.micro_steps = self.global_steps * self._settings.gas
+        self._skips_in_a_row = progress["skips_in_a_row"]
+        if with_scheduler and self.lr_scheduler is not None and progress["scheduler"] is not None:
+            self.lr_scheduler.load_state_dict(progress["scheduler"])
+
+    def _clip_factor(self, norm: float) -> float:
+        # The formula of torch.nn.utils.clip_grad_norm_.
+        limit = self._settings.clip_norm
+        return 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))
+
+    def _count_skip(self, skipped: bool) -> None:
+        self.skipped_steps += skipped
+        self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise TrainingError(
+                f"The gradient was not finite in {self._skips_in_a_row} steps in a row, so all of them were "
+                "skipped. Look for NaN or inf in the data and the loss, or lower the learning rate."
+            )
+
+    def _require_usable(self) -> None:
+        if not self._release.alive:
+            raise TrainingError("This engine was destroyed, or its model was given to a newer engine.")
+        if self.optimizer is None:
+            raise TrainingError("This engine has no optimizer. Pass one to initialize().")

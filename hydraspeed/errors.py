@@ -1,0 +1,32 @@
+"""The errors that users see without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ConfigError(ValueError):
+    """A bad config or input. The message names the key or file, and the command exits with 2."""
+
+
+class TrainingError(RuntimeError):
+    """The work cannot go on, for a reason that the message gives in full."""
+
+
+class CheckpointError(TrainingError):
+    """A checkpoint could not be written, or is damaged."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower()[:200], by_lower_case, n=1, cutoff=0.5)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Sentences that offer the nearest choice, and all of them if they are few."""
+    names = sorted(choices)
+    match = nearest(word, names)
+    sentences = [f"Did you mean '{match}'?"] if match else []
+    if 0 < len(names) <= 16:
+        sentences.append(f"Choices: {', '.join(names)}.")
+    return " ".join(sentences)

@@ -1,0 +1,140 @@
+"""Reading text as people save it, and writing files that survive a kill."""
+
+import codecs
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from hydraspeed.errors import ConfigError, nearest
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_CHUNK_CHARACTERS = 1 << 20
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+
+
+def require_file(path: Path, key: str) -> None:
+    """Refuse a path that is not a readable file with something in it. `key` is the setting that named it."""
+    if path.is_dir():
+        raise ConfigError(f"{key}: {path} is a folder, not a file.")
+    if not path.exists():
+        siblings = os.listdir(path.parent) if os.access(path.parent, os.R_OK) else []  # noqa: PTH208
+        match = nearest(path.name, siblings)
+        hint = f" Did you mean {path.parent / match}?" if match else ""
+        raise ConfigError(f"{key}: {path} does not exist.{hint}")
+    if not os.access(path, os.R_OK):
+        raise ConfigError(f"{key}: {path} cannot be read: permission denied.")
+    if not any(chunk.strip() for chunk in text_chunks(path, key)):
+        raise ConfigError(f"{key}: {path} is empty.")
+
+
+def text_chunks(path: Path, key: str) -> Iterator[str]:
+    """The text of a UTF-8, UTF-16 or UTF-32 file, in pieces, with "\\n" for every kind of line end."""
+    with path.open("rb") as raw:
+        start = raw.read(4)
+    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
+    line = 1
+    # Undecodable bytes become lone surrogates, which lets the message give their line.
+    with path.open(encoding=encoding, errors="surrogateescape") as file:
+        try:
+            while chunk := file.read(_CHUNK_CHARACTERS):
+                if fault := _NOT_TEXT.search(chunk):
+                    line += chunk.count("\n", 0, fault.start())
+                    cause = "a NUL byte" if fault[0] == "\0" else f"the byte {ord(fault[0]) & 0xFF:#x}"
+                    raise ConfigError(
+                        f"{key}: {path}, line {line}: {cause} is not UTF-8 text, and the file does not say "
+                        "which encoding it has. Save it as UTF-8."
+                    )
+                line += chunk.count("\n")
+                yield chunk
+        except UnicodeError as error:
+            raise ConfigError(f"{key}: {path} is damaged {encoding} text after line {line}.") from error
+
+
+def read_text(path: Path, key: str) -> str:
+    require_file(path, key)
+    return "".join(text_chunks(path, key))
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hydraspeed"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """Write a file that readers see whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: null stands for a number that is not finite."""
+    return json.dumps(_finite(value), allow_nan=False, indent=indent)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return value
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as file:
+        file.write(to_json(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in one of our own files; empty if the file is missing."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except ValueError as error:
+        raise ConfigError(f"{path} is damaged: {error}") from error
+    if not isinstance(value, dict):
+        raise ConfigError(f"{path} is damaged: it does not hold a JSON object.")
+    return value
+
+
+def append_line(path: Path, record: Mapping[str, Any]) -> None:
+    with path.open("a+b") as file:
+        # A writer that was killed may have left half a line, which must not swallow this one.
+        torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+        file.write(b"\n" * torn + to_json(record).encode() + b"\n")
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The records of one of our own JSON Lines files, less any line that a kill cut short."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from filter(None, map(parse_line, file))
+
+
+def parse_line(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) else None
