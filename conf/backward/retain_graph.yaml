@@ -1,0 +1,2 @@
+# One backward pass for each loss, over a single forward graph.
+retain_graph: true

@@ -1,0 +1,2 @@
+# Nothing is rounded.
+dtype: fp32

@@ -1,0 +1,94 @@
+# Every key with its default. The options of the groups below change a few of them.
+defaults:
+  - _self_
+  - task: lm
+  - optim: adamw
+  - schedule: cosine
+  - comm: auto
+  - backward: default
+  - launch: local
+  - autotune: null
+  - experiment: null
+  - override hydra/launcher: hydraspeed
+  - override hydra/help: hydraspeed
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+batch:
+  size: null  # samples in one step over all ranks; null: mbs × gas × ranks if both are set, else 32
+  mbs: null  # most samples in one forward pass on one rank; auto: tune first; null: from size and gas
+  gas: null  # passes in one step; null: from size and mbs, else 1
+
+comm:
+  dtype: auto  # the gradients' type on the wire
+  bucket_mb: 8.0  # size of the pieces in which gradients leave, counted in fp32
+  algorithm: auto  # scaled: block-scaled and summed in fp32; allreduce: a plain cast and the backend's sum
+  prescale: false  # allreduce only: divide by the rank count before sending
+  predivide_factor: 1.0  # allreduce only: divide by this before sending, and by the rest afterwards
+
+backward:
+  retain_graph: false  # one backward pass for each loss, over a single forward graph
+  recompute: false  # keep only each block's input, and compute its activations again in the backward pass
+  combine: sum  # how the losses' gradients become one
+  clip_norm: 1.0  # largest global norm of a step's gradient; null: no clipping
+  loss_weights: {}  # weight by loss name, 1 where none is given
+
+zero:
+  stage: 0  # what is sharded over the ranks
+
+precision: fp32  # the type that the forward pass computes in
+
+autotune:
+  search: null  # grid: try every size; fast: climb, then narrow down; null: no sweep
+  sizes: balanced  # balanced: one size for each gas, same global batch; capped: DeepSpeed's rule
+  sweep: []  # further dimensions, written as overrides with several values
+  prune: false  # try a memory-saving variant only at sizes that did not fit without it
+  count: null  # capped only: about how many sizes to try
+  min_mbs: 1  # smallest size to try
+  max_mbs: null  # largest size to try; null: a rank's whole share
+  max_trials: 12  # fast only: most sizes to try for each variant
+  plateau: 0.03  # fast only: a gain below this fraction ends the climb
+  memory_limit_mb: null  # a rank's highest allowed peak; null: the device's memory less headroom
+  trial_timeout_s: 300  # a trial that takes longer is ended and recorded
+  max_gradient_error: 0.02  # a wire type with a larger relative error cannot win
+  then_train: false  # train with the winner, in output_dir/train
+
+launch:
+  kind: local  # set by the group
+  ranks_per_node: null  # null: locally every GPU, else 2 CPU ranks; on SLURM launch.gpus_per_node, else 1
+  timeout_s: 600  # ranks count as hung after this long without progress; set-up, compiling and saving aside
+  max_restarts: 3  # how often ranks that were killed or hung are started again
+  env: {}  # environment variables for the ranks
+
+data:
+  workers: 0  # loader processes for each rank; 0: the rank loads its own batches
+
+trainer:
+  steps: 200  # optimizer updates
+  log_every: 10  # steps between lines of metrics.jsonl; the first and the last step are always logged
+  eval_every: 100  # steps between validations; the last step is always validated; null: only the last
+  eval_samples: null  # most validation samples to use; null: all; 0: no validation
+
+checkpoint:
+  every: 100  # steps between checkpoints; the last step is always saved; null: only the last
+  keep: 2  # how many of the newest checkpoints stay; null: all
+
+wandb:
+  mode: auto  # online, offline or disabled; auto: WANDB_MODE if set, else online when logged in, else offline
+  project: hydraspeed  # the W&B project
+  entity: null  # the W&B user or team; null: your default
+
+seed: 0  # decides the first weights, the order of the samples and all other randomness
+output_dir: null  # where the results go, and what a run resumes from; null: a new folder under outputs/
+
+# Hydra itself writes nothing, so that a refused command leaves a folder untouched.
+hydra:
+  run:
+    dir: .
+  sweep:
+    dir: ${hydraspeed.folder:${output_dir}}
+    subdir: ${hydra.job.num}
+  output_subdir: null
+  job:
+    name: hydraspeed
+    chdir: false

@@ -1,0 +1,2 @@
+# The ranks run on this machine.
+kind: local

@@ -1,0 +1,76 @@
+"""Remembers what `batch.mbs=auto` found, by model, batch, settings and hardware."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from hydraspeed.errors import ConfigError
+from hydraspeed.files import cache_folder, read_json, write_json
+from hydraspeed.train.folder import digest
+
+if TYPE_CHECKING:
+    from hydraspeed.train.workload import Workload
+
+FORMAT = 1
+
+
+def folder() -> Path:
+    return cache_folder() / "tuning"
+
+
+def key_for(conditions: dict[str, Any], workload: "Workload") -> str:
+    """Every rank calls this. The seed and the learning rate change no timing, so they are left out."""
+    import torch
+    from torch.utils._pytree import tree_leaves
+
+    from hydraspeed.train.batches import Request
+    from hydraspeed.train.order import Sample
+
+    team, model = workload.team, workload.model
+    [first] = workload.training[[Request([Sample(0, 0)], dummy=False)]]
+    if team.device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(team.device)
+        hardware = [gpu.name, gpu.total_memory]
+    else:
+        hardware = [_processor(), torch.get_num_threads(), psutil.virtual_memory().total >> 30]
+    return digest(
+        {
+            "settings": conditions | {"seed": None, "optim": conditions["optim"] | {"lr": None}},
+            "modules": [type(module).__qualname__ for module in model.modules()],
+            "parameters": [
+                [name, *each.shape, each.requires_grad] for name, each in model.named_parameters()
+            ],
+            "sample": [
+                list(leaf.shape) for leaf in tree_leaves(first.batch) if isinstance(leaf, torch.Tensor)
+            ],
+            "hardware": sorted(set(team.gather(repr([*hardware, os.environ.get("SLURM_MEM_PER_NODE")])))),
+            "ranks_per_node": team.local_size,
+            "torch": torch.__version__,
+        }
+    )
+
+
+def read(key: str) -> int | None:
+    """A damaged entry, or one from a newer release, is a miss."""
+    with suppress(ConfigError, OSError):
+        entry = read_json(folder() / f"{key}.json")
+        if entry.get("format") == FORMAT and type(entry.get("mbs")) is int and entry["mbs"] > 0:
+            return int(entry["mbs"])
+    return None
+
+
+def write(key: str, mbs: int) -> None:
+    with suppress(OSError):  # Compute nodes often cannot write to the home folder.
+        write_json(folder() / f"{key}.json", {"format": FORMAT, "mbs": mbs})
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        if match := re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return match[1]
+    return platform.machine()

@@ -1,0 +1,208 @@
+"""The two jobs that tune: a sweep, which may go on to train, and a run with `batch.mbs=auto`."""
+
+import signal
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hydraspeed.autotune.results import describe
+from hydraspeed.autotune.space import Space, Variant
+from hydraspeed.autotune.sweep import Sweep, conditions_of
+from hydraspeed.config.command import Command
+from hydraspeed.errors import ConfigError
+from hydraspeed.files import read_json, write_json
+from hydraspeed.launch.job import Ending
+from hydraspeed.tracking.events import Events
+from hydraspeed.train import folder as folders
+from hydraspeed.train.job import TrainingJob
+
+if TYPE_CHECKING:
+    from hydraspeed.launch.rank import Rank
+
+
+@dataclass
+class SweepJob:
+    sweep: Sweep
+    command: Command
+    _training: TrainingJob | None = None
+
+    @property
+    def folder(self) -> Path:
+        return self.sweep.folder
+
+    @property
+    def training(self) -> TrainingJob | None:
+        """The run that follows, once there is a winner. Its ranks are the sweep's, and so are its logs."""
+        space = self.sweep.space
+        if self._training is None and space.rules.then_train and (winner := self.sweep.winner):
+            settings = space.settings(winner).model_copy(update={"output_dir": str(self.folder / "train")})
+            command = self.sweep.training_command.plus(*space.overrides(winner))
+            self._training = TrainingJob(settings, space.ranks, command, events_folder=self.folder)
+        return self._training
+
+    def check(self) -> bool:
+        folders.check(self.folder, "sweep", conditions_of(self.sweep.space))
+        # Asking for the candidates refuses a range that has none.
+        searching = bool(self.sweep.space.candidates) and self.sweep.winner is None
+        return searching or (self.training is not None and self.training.check())
+
+    def prepare(self) -> None:
+        if self.sweep.winner is None and (warning := self.sweep.begin()):
+            Events(self.folder).warn(warning)
+
+    def run(self, rank: "Rank") -> int:
+        from hydraspeed.autotune.tuner import coupling
+        from hydraspeed.train.workload import Workload
+
+        workload = None
+        if rank.team.from_first(self.sweep.winner) is None:
+            workload = Workload(self.sweep.space.variants[0].settings, rank.team)
+            if reason := coupling(workload):
+                rank.events.warn(f"The micro-batch size changes this task's result, because {reason}.")
+            self.sweep.run(rank, workload)
+        training = rank.team.from_first(self.training if rank.team.rank == 0 else None)
+        if training is None:
+            return 0
+        if rank.team.rank == 0:
+            rank.events.note(self._verdict())
+            training.prepare()
+        rank.team.barrier()
+        return training.run(rank, workload)
+
+    def recover(self, ending: Ending) -> bool:
+        return (
+            self.training.recover(ending)
+            if self.training
+            else self.sweep.recover(ending, Events(self.folder))
+        )
+
+    def progress(self) -> int:
+        return self.sweep.progress() + (self.training.progress() if self.training else 0)
+
+    def conclude(self, ending: Ending) -> None:
+        if self.training:
+            self.training.conclude(ending)
+        elif not self.sweep.summary.get("searched"):
+            with suppress(OSError):
+                self.sweep.write_summary(ending.status)
+
+    def closing_words(self, ending: Ending) -> str:
+        if self.training and (ending.kind in ("done", "oom")):
+            return self.training.closing_words(ending)
+        if ending.kind != "done":
+            return f"To go on:\n  {self.command.into(self.folder)}"
+        return f"{self._verdict()}\nTo train with it:\n  {self.sweep.summary['command']}\nResults are in {self.folder}"
+
+    def _verdict(self) -> str:
+        winner, best = self.sweep.winner, self.sweep.summary["best"]
+        assert winner is not None
+        return f"Fastest: {describe(self.sweep.space, winner)}, at {best['samples_per_s']:,.1f} samples/s."
+
+
+@dataclass
+class AutoBatchJob:
+    """Takes the size from the cache or a search, trains, and lowers the size if memory runs out after all."""
+
+    untuned: TrainingJob
+
+    @property
+    def folder(self) -> Path:
+        return self.untuned.folder
+
+    @property
+    def _choice_path(self) -> Path:
+        return self.folder / "tuning" / "choice.json"
+
+    @property
+    def _sweep(self) -> Sweep:
+        settings = self.untuned.settings
+        settings = settings.model_copy(
+            update={"autotune": settings.autotune.model_copy(update={"search": "fast"})}
+        )
+        space = Space((Variant((), settings),), self.untuned.ranks)
+        return Sweep(
+            space, self.folder / "tuning", self.untuned.command.without("autotune", "output_dir"), self.folder
+        )
+
+    def _chosen_mbs(self) -> int | None:
+        """A run keeps its size when it resumes, so that it stays bit for bit the same run."""
+        choice = read_json(self._choice_path)
+        return (
+            choice["mbs"]
+            if choice.get("conditions") == folders.digest(conditions_of(self._sweep.space))
+            else None
+        )
+
+    def _choose(self, mbs: int, cache_key: str | None) -> None:
+        conditions = folders.digest(conditions_of(self._sweep.space))
+        choice = {"format": folders.FORMAT, "mbs": mbs, "conditions": conditions, "cache_key": cache_key}
+        write_json(self._choice_path, choice)
+
+    def _training(self, mbs: int | None) -> TrainingJob:
+        job = self.untuned
+        return job if mbs is None else replace(job, settings=job.settings.with_batch(job.plan.size, mbs))
+
+    def check(self) -> bool:
+        return bool(self._sweep.space.candidates) and self.untuned.check()
+
+    def prepare(self) -> None:
+        self.untuned.prepare()
+
+    def run(self, rank: "Rank") -> int:
+        from hydraspeed.autotune import cache
+        from hydraspeed.autotune.tuner import coupling
+        from hydraspeed.train.workload import Workload
+
+        team, sweep = rank.team, self._sweep
+        workload = Workload(self.untuned.settings, team)
+        if reason := coupling(workload):
+            raise ConfigError(
+                f"batch.mbs=auto would change this task's result, because {reason}. Set batch.mbs."
+            )
+        mbs = team.from_first(self._chosen_mbs())
+        if mbs is None:
+            key = cache.key_for(conditions_of(sweep.space), workload)
+            mbs = team.from_first(cache.read(key) if team.rank == 0 else None)
+            if mbs is None:
+                if team.rank == 0:
+                    sweep.begin()
+                mbs = sweep.run(rank, workload).mbs
+                rank.events.note(f"batch.mbs=auto: {mbs} is the fastest size.")
+            else:
+                rank.events.note(f"batch.mbs=auto: {mbs}, from the cache in {cache.folder()}")
+            if team.rank == 0:
+                cache.write(key, mbs)
+                self._choose(mbs, key)
+        return self._training(mbs).run(rank, workload)
+
+    def recover(self, ending: Ending) -> bool:
+        from hydraspeed.autotune import cache
+
+        mbs, events = self._chosen_mbs(), Events(self.folder)
+        if mbs is None:
+            return self._sweep.recover(ending, events)
+        smaller = self._training(mbs).plan.with_smaller_mbs()
+        # One SIGKILL may have any cause. Another, at the same size, looks like a memory limit.
+        out_of_memory = ending.kind == "oom" or (
+            ending.signal == signal.SIGKILL and self.untuned.restarts % 2 == 1
+        )
+        if not out_of_memory or smaller is None or smaller.mbs < self.untuned.settings.autotune.min_mbs:
+            return self.untuned.recover(ending)
+        key = read_json(self._choice_path)["cache_key"]
+        self._choose(smaller.mbs, key)
+        cache.write(key, smaller.mbs)
+        self.untuned.restarts -= ending.kind != "oom"
+        events.warn(
+            f"{str(ending).splitlines()[0]}\nGoing on with batch.mbs={smaller.mbs} and the same global batch."
+        )
+        return True
+
+    def progress(self) -> int:
+        return self._sweep.progress() + self.untuned.progress()
+
+    def conclude(self, ending: Ending) -> None:
+        self._training(self._chosen_mbs()).conclude(ending)
+
+    def closing_words(self, ending: Ending) -> str:
+        return self._training(self._chosen_mbs()).closing_words(ending)

@@ -1,0 +1,218 @@
+"""Decides which trials to run, and which candidate wins. Pure: no torch, no clock, no files.
+
+The same results lead to the same trials, so a sweep that was interrupted goes on by replaying its results.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hydraspeed.autotune.candidates import Candidate
+from hydraspeed.autotune.evidence import Evidence
+
+# Candidates this close to the leader are measured again, in turns.
+_CLOSE, _FINALISTS, _FINAL_ROUNDS = 0.10, 3, 3
+# Among candidates this close to the fastest, the one with the least memory wins.
+_TIE = 0.02
+_CLIMB_FACTOR = 4
+# A prediction rules a size out only when it is this far above the limit.
+_PREDICTION_SLACK = 1.05
+
+# How much a stretch of untried sizes promises, its two ends, and its candidates.
+Gap = tuple[float, float, float, list[Candidate]]
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One variant's candidates, by ascending size."""
+
+    candidates: list[Candidate]
+    # Earlier lanes that compute the same, and are no slower at any size that fits them.
+    outrun_by: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rules:
+    exhaustive: bool
+    memory_limit_mb: float = math.inf
+    max_trials: int = 12
+    plateau: float = 0.03
+
+
+class Search:
+    def __init__(self, lanes: Sequence[Lane], rules: Rules, evidence: Evidence) -> None:
+        self._lanes = lanes
+        self._rules = rules
+        self._evidence = evidence
+        self._all = [candidate for lane in lanes for candidate in lane.candidates]
+
+    def run(self) -> Candidate | None:
+        for lane in self._lanes:
+            self._prune(lane)
+            if self._rules.exhaustive:
+                while untried := self._evidence.untried(lane.candidates):
+                    self._try(untried[0])
+            else:
+                self._climb(lane.candidates)
+                self._narrow(lane.candidates)
+            self._doubt_the_peak(lane.candidates)
+        winner = self._confirmed_winner()
+        for lane in self._lanes:
+            self._explain_the_rest(lane.candidates)
+        return winner
+
+    def _try(self, candidate: Candidate, rehearse: bool = False) -> bool:
+        evidence, sizes = self._evidence, self._lanes[candidate.variant].candidates
+        result = evidence.measure(candidate, rehearse)
+        if result.status == "oom":
+            evidence.skip(
+                sizes[sizes.index(candidate) :], f"above mbs {candidate.mbs}, which ran out of memory"
+            )
+        elif result.status == "inaccurate":
+            evidence.skip(sizes, f"its wire type was too inaccurate at mbs {candidate.mbs}")
+        elif evidence.is_general_fault(result):
+            evidence.skip(sizes, "every trial so far has failed in the same way")
+        return result.status == "ok"
+
+    def _prune(self, lane: Lane) -> None:
+        for rival in (self._lanes[index].candidates for index in lane.outrun_by):
+            fitting = self._evidence.working(rival)
+            if not fitting:
+                continue
+            too_large = [
+                each for each in rival if each.mbs > fitting[-1].mbs and self._lacks_memory(each, rival)
+            ]
+            still_rising = self._evidence.speed(fitting[-1]) >= self._evidence.speed(self._best(rival)) * (
+                1 - _CLOSE
+            )
+            floor = fitting[-1].mbs if too_large and still_rising else math.inf
+            reason = "it trades time for memory, and " + (
+                "this size fits without that" if floor < math.inf else "memory did not limit the speed"
+            )
+            self._evidence.skip([each for each in lane.candidates if each.mbs <= floor], reason)
+
+    def _climb(self, sizes: list[Candidate]) -> None:
+        """Up in large strides, until the speed levels off or the memory would run out."""
+        evidence, reached = self._evidence, 0
+        while self._has_budget(sizes) and (above := [c for c in self._open(sizes) if c.mbs > reached]):
+            previous = evidence.working(sizes)
+            within_stride = [each for each in above if each.mbs <= _CLIMB_FACTOR * reached]
+            # Without two points to predict memory from, a large stride is a leap in the dark.
+            if len(previous) < 2 and reached > 1:
+                within_stride = [each for each in within_stride if each.mbs <= 2 * reached]
+            candidate = within_stride[-1] if within_stride else above[0]
+            reached = candidate.mbs
+            if self._try(candidate) and previous and self._is_level(previous[-1], candidate):
+                return
+
+    def _is_level(self, lower: Candidate, upper: Candidate) -> bool:
+        def seems_so() -> bool:
+            return self._evidence.speed(upper) < self._evidence.speed(lower) * (1 + self._rules.plateau)
+
+        return upper.mbs >= 2 * lower.mbs and seems_so() and self._try(upper) and seems_so()
+
+    def _narrow(self, sizes: list[Candidate]) -> None:
+        """Halve the gaps beside the best size so far."""
+        while self._has_budget(sizes):
+            self._doubt_the_peak(sizes)
+            gaps = self._gaps(sizes)
+            if not gaps:
+                return
+            _, low, high, inside = max(gaps, key=lambda gap: gap[0])
+            self._try(min(inside, key=lambda each: abs(math.log(each.mbs**2 / (low * high)))))
+
+    def _gaps(self, sizes: list[Candidate]) -> list[Gap]:
+        """The stretches that may hide a faster size."""
+        evidence, open_sizes = self._evidence, self._open(sizes)
+        if not evidence.working(sizes):
+            return [(1.0, open_sizes[0].mbs, open_sizes[0].mbs, open_sizes)] if open_sizes else []
+        best = self._best(sizes)
+        gaps: list[Gap] = []
+        for neighbour, upward in zip(self._neighbours(sizes), (False, True), strict=True):
+            far = neighbour.mbs if neighbour else math.inf if upward else 0
+            inside = [each for each in open_sizes if min(best.mbs, far) < each.mbs < max(best.mbs, far)]
+            if not inside:
+                continue
+            if neighbour is None:
+                # Nothing beyond has worked. Where memory ends the climb, the speed is still rising.
+                edge = inside[-1 if upward else 0].mbs
+                gaps.append((math.inf if upward else 1.0, best.mbs, edge, inside))
+                continue
+            width = max(best.mbs / far, far / best.mbs)
+            if width > 2 or evidence.speed(neighbour) < evidence.speed(best) * (1 - self._rules.plateau):
+                # A pass never gets shorter as it grows, so the speed rises at most in step with the size.
+                promise = evidence.speed(best if upward else neighbour) * width / evidence.speed(best)
+                gaps.append((width * min(promise, width) ** 0.5, best.mbs, far, inside))
+        return gaps
+
+    def _doubt_the_peak(self, sizes: list[Candidate]) -> None:
+        """One disturbed measurement can hide the true peak, which then lies next to the apparent one."""
+        while len(self._evidence.working(self._all)) > 1 and self._evidence.working(sizes):
+            near = filter(None, (self._best(sizes), *self._neighbours(sizes)))
+            doubtful = [each for each in near if self._evidence.times_measured(each) < 2]
+            if not doubtful:
+                return
+            for candidate in doubtful:
+                self._try(candidate)
+
+    def _confirmed_winner(self) -> Candidate | None:
+        evidence = self._evidence
+        for _ in range(_FINAL_ROUNDS):
+            finalists = self._within(_CLOSE)[:_FINALISTS]
+            for candidate in finalists if len(finalists) > 1 else ():
+                self._try(candidate)
+        while tied := self._within(_TIE):
+            winner = min(tied, key=lambda each: (round(evidence.memory(each)), each.mbs))
+            if self._try(winner, rehearse=True):
+                return winner
+            for lane in self._lanes if not self._rules.exhaustive else ():
+                self._narrow(lane.candidates)
+        return None
+
+    def _explain_the_rest(self, sizes: list[Candidate]) -> None:
+        evidence = self._evidence
+        for candidate in evidence.untried(sizes):
+            predicted = self._predicted_mb(candidate, sizes)
+            if predicted > self._rules.memory_limit_mb * _PREDICTION_SLACK:
+                reason = f"predicted to need {predicted:,.0f} MB, above the memory limit"
+            elif evidence.working(sizes):
+                reason = f"the speed peaks or levels off near mbs {self._best(sizes).mbs}"
+            else:
+                reason = "autotune.max_trials were used up"
+            evidence.skip([candidate], reason)
+
+    def _within(self, margin: float) -> list[Candidate]:
+        """The working candidates within `margin` of the fastest, the fastest first."""
+        ranked = sorted(self._evidence.working(self._all), key=self._evidence.speed, reverse=True)
+        return [
+            each
+            for each in ranked
+            if self._evidence.speed(each) >= self._evidence.speed(ranked[0]) * (1 - margin)
+        ]
+
+    def _best(self, sizes: list[Candidate]) -> Candidate:
+        return max(self._evidence.working(sizes), key=self._evidence.speed)
+
+    def _neighbours(self, sizes: list[Candidate]) -> tuple[Candidate | None, Candidate | None]:
+        """The working sizes just below and above the best."""
+        padded = [None, *self._evidence.working(sizes), None]
+        position = padded.index(self._best(sizes))
+        return padded[position - 1], padded[position + 1]
+
+    def _has_budget(self, sizes: list[Candidate]) -> bool:
+        return sum(self._evidence.times_measured(each) > 0 for each in sizes) < self._rules.max_trials
+
+    def _open(self, sizes: list[Candidate]) -> list[Candidate]:
+        return [each for each in self._evidence.untried(sizes) if not self._lacks_memory(each, sizes)]
+
+    def _lacks_memory(self, candidate: Candidate, sizes: list[Candidate]) -> bool:
+        too_much = self._predicted_mb(candidate, sizes) > self._rules.memory_limit_mb * _PREDICTION_SLACK
+        return too_much or self._evidence.status(candidate) == "oom"
+
+    def _predicted_mb(self, candidate: Candidate, sizes: list[Candidate]) -> float:
+        """On the line through the smallest and largest size that fit. 0 where there is nothing to go by."""
+        fitting, memory = self._evidence.working(sizes), self._evidence.memory
+        if len(fitting) < 2 or candidate.mbs <= fitting[-1].mbs:
+            return 0.0
+        low, high = fitting[0], fitting[-1]
+        return memory(high) + (memory(high) - memory(low)) / (high.mbs - low.mbs) * (candidate.mbs - high.mbs)

@@ -1,0 +1,83 @@
+"""What a sweep searches: the variants of the settings, and each one's sizes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from hydraspeed.autotune.candidates import Candidate, balanced_candidates, capped_candidates
+from hydraspeed.autotune.search import Lane
+from hydraspeed.config.batch import BatchPlan
+from hydraspeed.config.schema import AutotuneSettings, Settings
+from hydraspeed.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One combination of the swept overrides."""
+
+    overrides: tuple[str, ...]
+    settings: Settings
+    # Whether its mbs or gas is itself swept, which leaves nothing to choose.
+    pinned: bool = False
+
+
+@dataclass(frozen=True)
+class Space:
+    variants: tuple[Variant, ...]
+    ranks: int
+
+    @property
+    def rules(self) -> AutotuneSettings:
+        return self.variants[0].settings.autotune
+
+    @cached_property
+    def lanes(self) -> list[Lane]:
+        return [Lane(self._sizes(index), self._outrun_by(index)) for index in range(len(self.variants))]
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        return [candidate for lane in self.lanes for candidate in lane.candidates]
+
+    def plan(self, candidate: Candidate) -> BatchPlan:
+        return BatchPlan(candidate.batch_size, candidate.mbs, candidate.gas, self.ranks)
+
+    def settings(self, candidate: Candidate) -> Settings:
+        return self.variants[candidate.variant].settings.with_batch(candidate.batch_size, candidate.mbs)
+
+    def overrides(self, candidate: Candidate) -> list[str]:
+        swept = self.variants[candidate.variant].overrides
+        return [*(each for each in swept if not each.startswith("batch.")), *self.plan(candidate).overrides]
+
+    def _sizes(self, index: int) -> list[Candidate]:
+        rules, variant = self.rules, self.variants[index]
+        plan = variant.settings.batch.plan(self.ranks)
+        low, high = (
+            (min(plan.mbs, plan.largest_share),) * 2 if variant.pinned else (rules.min_mbs, rules.max_mbs)
+        )
+        if rules.count is None:
+            sizes = balanced_candidates(plan.size, self.ranks, low, high, index)
+        else:
+            sizes = capped_candidates(plan.size, self.ranks, low, high, rules.count, index)
+        if not sizes:
+            raise ConfigError(
+                f"autotune.min_mbs={low} leaves no size to try: batch.size={plan.size} on {self.ranks} ranks "
+                f"allows at most {plan.size // self.ranks}."
+            )
+        return sizes
+
+    def _outrun_by(self, index: int) -> tuple[int, ...]:
+        own = self.variants[index].settings
+        earlier = range(index) if self.rules.prune else ()
+        return tuple(other for other in earlier if _only_saves_memory(own, self.variants[other].settings))
+
+
+def _only_saves_memory(thrifty: Settings, plain: Settings) -> bool:
+    """Whether `thrifty` is `plain` with more work to do. Stage 1 is not: it also divides the optimizer's."""
+
+    def extra_work(settings: Settings) -> tuple[int, int]:
+        return settings.backward.recompute, max(1, settings.zero.stage)
+
+    def the_rest(settings: Settings) -> object:
+        return settings.model_dump(exclude={"zero": {"stage"}, "backward": {"recompute"}})
+
+    more, less = extra_work(thrifty), extra_work(plain)
+    return more != less and more[0] >= less[0] and more[1] >= less[1] and the_rest(thrifty) == the_rest(plain)

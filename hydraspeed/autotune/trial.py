@@ -1,0 +1,228 @@
+"""Measures one candidate on warm ranks, with the step that training runs."""
+
+import math
+import resource
+import statistics
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from hydraspeed.autotune.evidence import Result
+from hydraspeed.autotune.journal import result_of
+from hydraspeed.config.batch import BatchPlan
+from hydraspeed.config.schema import Settings
+from hydraspeed.engine.checkpoint.state import capture
+from hydraspeed.engine.engine import Engine
+from hydraspeed.errors import ConfigError, TrainingError
+from hydraspeed.launch.job import Ending, first_cause
+from hydraspeed.launch.rank import Rank, ending_for
+from hydraspeed.tracking import memory
+from hydraspeed.train.batches import training_requests
+from hydraspeed.train.evaluate import evaluate
+from hydraspeed.train.order import Order, derive_seed
+from hydraspeed.train.randomness import seed_everything
+from hydraspeed.train.step import Stepper, StepResult
+from hydraspeed.train.workload import Workload
+
+T = TypeVar("T")
+
+# A step with more passes is estimated from this many.
+_MOST_PASSES = 8
+_WARM_UP_STEPS = 2
+_FEWEST_STEPS, _SHORTEST_S, _LONGEST_S = 3, 0.08, 0.6
+_WANTED_ERROR = 0.015
+
+
+class _Failed(Exception):
+    """All ranks have agreed that the trial is over."""
+
+    def __init__(self, result: Result) -> None:
+        self.result = result
+
+
+class Trial:
+    def __init__(
+        self,
+        settings: Settings,
+        plan: BatchPlan,
+        workload: Workload,
+        rank: Rank,
+        limit_mb: float,
+        folder: Path,
+    ) -> None:
+        self._settings = settings
+        self._plan = plan
+        self._workload = workload
+        self._rank = rank
+        self._team = rank.team
+        self._limit_mb = limit_mb
+        self._folder = folder
+        self._order = Order(workload.training.length, settings.seed)
+        self._failure: Ending | None = None
+        self._peak_mb = 0.0
+        self._steps = 0
+
+    def run(self, rehearse: bool) -> Result:
+        memory.reset_peak(self._team.device)
+        try:
+            with _allocation_guard(self._team.device, self._limit_mb, self._team.local_size):
+                self._together(lambda: self._workload.model)
+                engine = self._workload.build_engine(self._settings)
+                try:
+                    return self._rehearse(engine) if rehearse else self._measure(engine)
+                finally:
+                    engine.destroy()
+        except _Failed as failed:
+            return failed.result
+        except TrainingError as error:  # The engine raises these on all ranks at once.
+            return Result("failed", str(error))
+
+    def _measure(self, engine: Engine) -> Result:
+        stepper, error = self._warm_up(engine)
+        limit = self._settings.autotune.max_gradient_error
+        if error > limit:
+            reason = f"gradient error {error:.2g} is above autotune.max_gradient_error={limit:g}"
+            return Result("inaccurate", reason, peak_memory_mb=self._peak_mb, gradient_error=error)
+        estimates: list[float] = []
+        spent = 0.0
+        while len(estimates) < _FEWEST_STEPS or (
+            spent < _LONGEST_S and (spent < _SHORTEST_S or _is_rough(estimates))
+        ):
+            estimate, seconds, _ = self._step(stepper)
+            estimates.append(estimate)
+            spent += seconds
+        return Result("ok", None, self._plan.size / statistics.median(estimates), self._peak_mb, error)
+
+    def _rehearse(self, engine: Engine) -> Result:
+        """What a long run does now and then, and a trial otherwise would not."""
+        stepper, _ = self._warm_up(engine)
+        engine._saver.copy(capture(engine._strategy, {}, {}, skip_frozen=False))
+        engine._strategy.courier.start_audit()
+        stepper.losses(self._step(stepper)[2])
+        engine._strategy.courier.finish_audit()
+        samples = min(self._plan.mbs * self._plan.ranks, self._settings.trainer.eval_samples or sys.maxsize)
+        if self._settings.trainer.eval_samples != 0:
+            trainer = self._settings.trainer.model_copy(update={"eval_samples": samples})
+            settings = self._settings.model_copy(update={"trainer": trainer})
+            evaluate(self._workload, engine, settings, self._plan.mbs, lambda: None)
+        self._agree()
+        return Result("ok", peak_memory_mb=self._peak_mb)
+
+    def _warm_up(self, engine: Engine) -> tuple[Stepper, float]:
+        """Steps until the optimizer's state exists. Returns the wire's error on the first real gradient."""
+        assert engine.optimizer is not None
+        # The update costs the same, and every step sees the weights that the first saw.
+        for group in engine.optimizer.param_groups:
+            group["lr"] = 0.0
+        on_error = self._note_failure if engine._strategy.survives_a_failed_pass else None
+        stepper = Stepper(self._workload.task, engine, self._team, self._settings.backward, on_error)
+        courier, error = engine._strategy.courier, 0.0
+        while engine.global_steps == engine.skipped_steps:
+            courier.start_audit()
+            result = self._step(stepper)[2]
+            error = courier.finish_audit()
+            if error == math.inf:
+                break
+        stepper.losses(result)
+        for _ in range(_WARM_UP_STEPS - 1):
+            self._step(stepper)
+        return stepper, error
+
+    def _step(self, stepper: Stepper) -> tuple[float, float, StepResult]:
+        """The slowest rank's estimate of a whole step's time, and the time that it really took."""
+        self._steps += 1
+        plan, device = self._plan, self._team.device
+        passes = min(plan.gas, _MOST_PASSES)
+        chosen = [index * plan.gas // passes for index in range(passes)]
+        requests = training_requests(self._order, plan, self._team.rank, self._steps, chosen)
+        began = time.perf_counter()
+        micro_batches = self._together(lambda: self._workload.training[requests], agree=False) or []
+        # Workers load the next step while this one runs.
+        loading = 0.0 if self._settings.data.workers else time.perf_counter() - began
+        marks = {}
+
+        def mark(remaining: int) -> None:
+            if remaining in (0, passes - 1):
+                marks[remaining] = _now(device)
+
+        start = time.perf_counter()
+        seed_everything(derive_seed(self._settings.seed, "step", self._steps, self._team.rank), device)
+        result = stepper.run(micro_batches, before_pass=mark)
+        seconds = _now(device) - start + loading
+        if plan.gas > passes and len(marks) == 2:
+            seconds += (plan.gas - passes) * (
+                (marks[0] - marks[passes - 1]) / (passes - 1) + loading / passes
+            )
+        estimate, spent = self._agree(seconds, time.perf_counter() - began)
+        return estimate, spent, result
+
+    def _together(self, work: Callable[[], T], agree: bool = True) -> T | None:
+        """Work without collectives, whose failure on one rank therefore need not cost the group."""
+        try:
+            return work()
+        except Exception as error:
+            self._note_failure(error)
+            return None
+        finally:
+            if agree:
+                self._agree()
+
+    def _note_failure(self, error: Exception) -> None:
+        if isinstance(error, ConfigError):
+            raise error
+        traceback.print_exception(error)
+        self._failure = self._failure or ending_for(error, self._team.rank)
+
+    def _agree(self, *times: float) -> list[float]:
+        """The slowest rank's times. Ends the trial on all ranks if any has failed or is over the limit."""
+        own = [self._failure is not None, memory.peak_mb(self._team.device), *times]
+        failed, self._peak_mb, *slowest = self._team.max(own)
+        if failed:
+            raise _Failed(
+                result_of(first_cause(filter(None, self._team.gather(self._failure))), self._folder)
+            )
+        if self._peak_mb > self._limit_mb:
+            reason = (
+                f"its peak of {self._peak_mb:,.0f} MB is above the memory limit of {self._limit_mb:,.0f} MB"
+            )
+            raise _Failed(Result("oom", reason, peak_memory_mb=self._peak_mb))
+        return slowest
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def _is_rough(times: list[float]) -> bool:
+    """Whether the median's standard error is too large, judged by a spread that outliers do not move."""
+    middle = statistics.median(times)
+    deviation = 1.48 * statistics.median(abs(each - middle) for each in times)
+    return bool(1.25 * deviation / len(times) ** 0.5 > _WANTED_ERROR * middle)
+
+
+@contextmanager
+def _allocation_guard(device: torch.device, limit_mb: float, local_ranks: int) -> Iterator[None]:
+    """Make a CPU trial that is far too large fail in its allocator, before the machine starts to suffer.
+
+    The kernel counts pages that were never touched too, so the guard lies well above the limit.
+    """
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    if device.type == "cpu" and sys.platform == "linux":
+        room = min(2 * limit_mb + 512, memory.capacity_mb(device, local_ranks) + 256) - memory.status_mb(
+            "VmRSS"
+        )
+        guard = int((memory.status_mb("VmData") + max(room, 256)) * memory.MB)
+        if before[0] == resource.RLIM_INFINITY or guard < before[0]:
+            resource.setrlimit(resource.RLIMIT_DATA, (guard, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)

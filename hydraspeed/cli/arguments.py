@@ -1,0 +1,134 @@
+"""Brings the command line into the form that Hydra's parser takes."""
+
+import math
+import os
+from collections.abc import Sequence
+from itertools import islice
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from hydraspeed.config.base import type_name
+from hydraspeed.config.command import Command, key_of, quote_value
+from hydraspeed.errors import ConfigError, suggest
+
+MAX_COMBINATIONS = 1000
+GROUPS = ("task", "optim", "schedule", "comm", "backward", "launch", "autotune", "experiment")
+
+_SHORT = {
+    "-m": "--multirun",
+    "-r": "--run",
+    "-h": "--help",
+    "-c": "--cfg",
+    "-p": "--package",
+    "-i": "--info",
+    "-sc": "--shell-completion",
+    "-cd": "--config-dir",
+    "-cn": "--config-name",
+    "-cp": "--config-path",
+}
+_WITH_VALUE = ("--cfg", "--package", "--config-dir", "--config-name", "--config-path")
+_FLAGS = {*_SHORT.values(), "--resolve", "--hydra-help", "--version"}
+_INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+# Hydra wants a plus before a key that its file does not list. These take any key, so they need none.
+_OPEN_KEYS = ("backward.loss_weights.", "launch.env.", "launch.sbatch.")
+_OPTIMIZER_ARGUMENTS = {
+    *("amsgrad", "betas", "capturable", "dampening", "decoupled_weight_decay", "eps", "foreach", "fused"),
+    *("initial_accumulator_value", "lr_decay", "maximize", "momentum", "nesterov", "weight_decay"),
+}
+
+
+def parse(words: Sequence[str], commands: Sequence[str]) -> Command:
+    """Flags and overrides, in any order, with `train` taken out."""
+    flags: list[str] = []
+    overrides: list[str] = []
+    rest = list(words)
+    while rest:
+        word = rest.pop(0)
+        if word.startswith("-"):
+            flags += _flag(word, rest)
+        elif "=" in word or word.startswith("~"):
+            overrides.append(word)
+        elif word != "train":
+            raise ConfigError(
+                f"'{word}' is neither a command nor a KEY=VALUE override. {suggest(word, commands)}"
+            )
+    if "--shell-completion" in flags:
+        return Command(tuple(flags), tuple(overrides))
+    if "--cfg" in flags or any(flag.startswith("--info") for flag in flags):
+        flags = [flag for flag in flags if flag != "--multirun"]
+    sweeping = "--multirun" in flags or any(key_of(each) == "autotune" for each in overrides)
+    command = Command(tuple(flags), tuple(_override(each, sweeping) for each in overrides))
+    _check_sweeps(command.overrides)
+    return command
+
+
+def _flag(word: str, rest: list[str]) -> list[str]:
+    name, has_value, value = word.partition("=")
+    name = _SHORT.get(name, name)
+    if name not in _FLAGS:
+        hint = f"Keys take no dashes: {word.lstrip('-')}" if "." in name else suggest(name, _FLAGS)
+        raise ConfigError(f"{name}: no such flag. {hint}")
+    if name == "--info":
+        return [f"--info={value or (rest.pop(0) if rest and rest[0] in _INFO_TOPICS else 'all')}"]
+    if name not in _WITH_VALUE:
+        return [word if has_value else name]
+    if not has_value and not rest:
+        raise ConfigError(f"{name} needs a value.")
+    return [name, value if has_value else rest.pop(0)]
+
+
+def _override(text: str, sweeping: bool) -> str:
+    left, has_value, value = text.partition("=")
+    key = key_of(text)
+    if key in GROUPS:
+        left = left.lstrip("+")
+        if key == "comm":
+            value = ",".join(map(type_name, value.split(",")))
+    elif left == key and (
+        f"{key}.".startswith(_OPEN_KEYS) or key.removeprefix("optim.") in _OPTIMIZER_ARGUMENTS
+    ):
+        left = "++" + left if "." in key else left
+    if has_value and key not in GROUPS and _is_plain_text(key, value, sweeping):
+        value = quote_value(value)
+    return left + has_value + value
+
+
+def _is_plain_text(key: str, value: str, sweeping: bool) -> bool:
+    """Whether the value is a path or name that Hydra's grammar would stumble over, or read as something else."""
+    if value.startswith(("'", '"', "${")) or value in ("", "null"):
+        return False
+    is_path = key.endswith(("path", "_dir"))
+    if key == "output_dir" or (is_path and not sweeping and "${" not in value):
+        return "${" not in value
+    try:
+        parsed = OverridesParser.create().parse_override(f"key={value}")
+    except HydraException:
+        return not value.startswith(("[", "{")) or os.path.exists(value)  # noqa: PTH110
+    return parsed.is_sweep_override() and os.path.exists(value)  # noqa: PTH110
+
+
+def _check_sweeps(overrides: Sequence[str]) -> None:
+    """Before Hydra writes the combinations out, which for a slip of the finger could take for ever."""
+    lengths = []
+    for text in overrides:
+        try:
+            override = OverridesParser.create().parse_override(text)
+        except (HydraException, RecursionError):
+            raise ConfigError(
+                f"{text:.200}: Hydra cannot read this override. Check its brackets and quotes."
+            ) from None
+        key = key_of(text)
+        if key == "hydra/launcher" and override.value() not in ("basic", "hydraspeed"):
+            raise ConfigError(
+                f"{text}: hydraspeed starts its own ranks, and another launcher would hide their failures. "
+                "For a cluster, use launch=slurm."
+            )
+        if override.is_sweep_override() and key == "autotune":
+            raise ConfigError(f"{text}: choose one option of autotune.")
+        if override.is_discrete_sweep():
+            lengths.append(len(list(islice(override.sweep_iterator(), MAX_COMBINATIONS + 1))))
+    if math.prod(lengths) > MAX_COMBINATIONS:
+        raise ConfigError(
+            f"The swept overrides have more than {MAX_COMBINATIONS} combinations, which is the limit."
+        )

@@ -1,0 +1,122 @@
+"""From Hydra's config to typed settings, and from Hydra's errors to short messages."""
+
+import re
+import secrets
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from hydraspeed.cli.arguments import GROUPS
+from hydraspeed.config.base import validate
+from hydraspeed.config.command import Command, key_of, quote_value
+from hydraspeed.config.schema import Settings
+from hydraspeed.errors import nearest, suggest
+from hydraspeed.launch.launcher import under_torchrun
+from hydraspeed.train.folder import flatten
+
+_PACKAGE = Path(__file__).parents[1]
+# Inside the package in a wheel, and beside it in a checkout.
+CONF = next(folder for folder in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if folder.is_dir())
+COMPOSITION_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
+
+
+@cache
+def _new_folder() -> str:
+    # With a random end, since commands that start in the same second must not resume each other.
+    name = f"outputs/{time.strftime('%Y-%m-%d/%H-%M-%S')}-{secrets.token_hex(2)}"
+    if under_torchrun():
+        from hydraspeed.comm.team import join
+
+        return join().from_first(name)
+    return name
+
+
+def output_folder(configured: object) -> str:
+    return str(Path(str(_new_folder() if configured in (None, "") else configured)).expanduser().absolute())
+
+
+OmegaConf.register_new_resolver("hydraspeed.folder", output_folder, replace=True)
+
+
+def settings_from(config: DictConfig, job_number: int | None = None) -> Settings:
+    values = {str(key): _plain(config, str(key)) for key in config if key != "hydra"}
+    folder = Path(output_folder(values.get("output_dir")))
+    return validate(
+        Settings, values | {"output_dir": str(folder if job_number is None else folder / str(job_number))}
+    )
+
+
+def _plain(config: DictConfig, key: str) -> Any:
+    value = config[key]
+    return (
+        OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+        if OmegaConf.is_config(value)
+        else value
+    )
+
+
+def explain(error: Exception, command: Command) -> str:
+    text = str(error).strip()
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        group, _, option = error.missing_cfg_file.rpartition("/")
+        if group:
+            return f"{group}={option}: no such option. {suggest(option, error.options or [])}"
+    if match := re.search(
+        r"Could not (?:override|delete from config.) '([^']+)'|Error merging override (\S+?)=", text
+    ):
+        key = (match[1] or match[2]).lstrip("+")
+        known = _known_keys(command)
+        if key not in known:
+            return f"{key}: no such key. {_hint(key, known)}"
+    if "Ambiguous value for argument" in text:
+        return f"{text.splitlines()[0]}. Add --multirun to run each value, or quote it if the comma is part of it."
+    if isinstance(error, OmegaConfBaseException):
+        return f"{error.full_key or 'config'}: {text.splitlines()[0]}"
+    cause = f"\n{str(error.__cause__).splitlines()[0]}" if str(error.__cause__ or "") else ""
+    return text.partition("\n\nConfig search path:")[0] + cause
+
+
+def _hint(key: str, known: list[str]) -> str:
+    group, _, name = key.rpartition(".")
+    if group == "launch" and name in OmegaConf.load(CONF / "launch" / "slurm.yaml"):
+        return "It belongs to launch=slurm."
+    siblings = [each.rpartition(".")[2] for each in known if each.rpartition(".")[0] == group]
+    same_name = [each for each in known if each.endswith(f".{name}")]
+    sibling = nearest(name, siblings)
+    match = (
+        same_name[0]
+        if same_name and not group
+        else f"{group}.{sibling}".lstrip(".")
+        if sibling
+        else nearest(key, known)
+    )
+    hints = [f"Did you mean '{match}'?"] if match else []
+    if group in ("task", "optim"):
+        hints.append(f"To pass an argument that its file does not list, write +{key}=VALUE.")
+    return " ".join(hints) or "`--cfg job` lists the keys."
+
+
+def _known_keys(command: Command) -> list[str]:
+    """Every key and group of keys, with the options that the user has chosen."""
+    choices = [each.partition(",")[0] for each in command.overrides if key_of(each) in GROUPS]
+    folders = [
+        Path(value).absolute()
+        for flag, value in zip(command.flags, command.flags[1:], strict=False)
+        if flag == "--config-dir"
+    ]
+    search_path = f"hydra.searchpath=[{','.join(quote_value(f'file://{each}') for each in folders)}]"
+    keys = set(GROUPS)
+    for overrides in ([*choices, search_path], []):
+        with suppress(*COMPOSITION_ERRORS), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+            for key, _ in flatten(OmegaConf.to_container(hydra.compose("config", overrides))):
+                keys.update(key.rsplit(".", depth)[0] for depth in range(key.count(".") + 1))
+            break
+    return sorted(keys)

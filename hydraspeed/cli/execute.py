@@ -1,0 +1,89 @@
+"""Takes a job from its checked settings to its end, and tells the user how it went."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from hydraspeed.config.launch import SlurmSettings
+from hydraspeed.config.schema import Settings
+from hydraspeed.launch.job import Ending, Job, log_path
+from hydraspeed.launch.launcher import Launcher, under_torchrun
+from hydraspeed.launch.lock import claim
+from hydraspeed.tracking.events import Follower
+from hydraspeed.tracking.terminal import Terminal, complain, say
+
+
+class JobFailed(Exception):
+    """The user has been told why."""
+
+    def __init__(self, ending: Ending) -> None:
+        super().__init__(str(ending))
+        self.exit_status = ending.exit_status
+
+
+def launcher_for(settings: Settings) -> Launcher:
+    if under_torchrun():
+        from hydraspeed.launch.torchrun import Torchrun
+
+        return Torchrun(settings.launch)
+    if isinstance(settings.launch, SlurmSettings):
+        from hydraspeed.launch.slurm.launcher import Slurm
+
+        return Slurm(settings.launch, settings.data.workers)
+    return Launcher(settings.launch)
+
+
+class Execution:
+    """In two halves, so that a multirun can queue all its jobs before it waits for the first."""
+
+    def __init__(self, job: Job, launcher: Launcher) -> None:
+        self.job = job
+        self.launcher = launcher
+        self._held = ExitStack()
+        self._follower = Follower(job.folder)
+        self._has_work = launcher.once(job.check)
+
+    def begin(self) -> None:
+        if self._has_work:
+            self._has_work = self.launcher.once(self._claim)
+        if self._has_work:
+            self.launcher.submit(self.job)
+
+    def finish(self) -> None:
+        """Raises JobFailed after a failure, and SystemExit after a stop."""
+        job, launcher = self.job, self.launcher
+        ending: Ending | None = Ending("done")
+        with self._held, Terminal() as terminal:
+            if self._has_work:
+                with self._follower.feeding(terminal.show if launcher.speaks else lambda event: None):
+                    ending = launcher.wait(job)
+            elif launcher.speaks:
+                say(f"The work in {job.folder} is already finished.")
+        if ending is None:
+            say(f"The job goes on by itself. Its results will be in {job.folder}")
+        elif ending.kind == "done":
+            if launcher.speaks:
+                say(job.closing_words(ending))
+        else:
+            self._report(ending)
+            raise SystemExit(ending.exit_status) if ending.kind == "stopped" else JobFailed(ending)
+
+    def _claim(self) -> bool:
+        self._held.enter_context(claim(self.job.folder))
+        # Again, because another command may have been at work until the lock was ours.
+        has_work = self.job.check()
+        if has_work:
+            self.job.prepare()
+        return has_work
+
+    def _report(self, ending: Ending) -> None:
+        if not self.launcher.speaks:
+            return
+        if ending.kind == "refused":
+            complain(f"Error: {ending}")
+            return
+        if ending.traceback:
+            complain(ending.traceback.rstrip(), style="")
+        complain(str(ending), style="yellow" if ending.kind == "stopped" else "red")
+        if ending.rank is not None and (log := log_path(Path(self.job.folder), ending.rank)).exists():
+            complain(f"Its log is {log}", style="")
+        complain(self.job.closing_words(ending), style="")

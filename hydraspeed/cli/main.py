@@ -1,0 +1,74 @@
+"""The program: picks the command, and turns how it ended into an exit status."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import hydra
+
+import hydraspeed
+from hydraspeed.cli import arguments, compose, invocation
+from hydraspeed.cli.execute import JobFailed
+from hydraspeed.cli.export import export
+from hydraspeed.cli.train import Escape, train
+from hydraspeed.errors import ConfigError
+from hydraspeed.launch.job import environment
+from hydraspeed.tracking.terminal import complain, say
+
+COMMANDS = ("train", "export")
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if words is None else words
+    # The console script, like `python -m`, finds the user's tasks in the working directory.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        if "--version" in words:
+            say(f"hydraspeed {hydraspeed.__version__}")
+        elif words and words[0] in COMMANDS[1:]:
+            _run_tool(words)
+        else:
+            _run_hydra(words)
+    except ConfigError as error:
+        complain(f"Error: {error}")
+        return 2
+    except JobFailed as failure:
+        return failure.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    return 0
+
+
+def _run_hydra(words: Sequence[str]) -> None:
+    command = arguments.parse(words, COMMANDS)
+    invocation.COMMAND.set(command)
+    before, sys.argv = sys.argv, ["hydraspeed", *command.flags, *command.overrides]
+    try:
+        # Hydra then raises its errors, where it would print them and exit with 1.
+        with environment({"HYDRA_FULL_ERROR": "1"}):
+            try:
+                hydra.main(config_path=str(compose.CONF), config_name="config", version_base="1.3")(train)()
+            except Escape as escape:
+                raise escape.args[0] from None
+    except compose.COMPOSITION_ERRORS as error:
+        raise ConfigError(compose.explain(error, command)) from None
+    finally:
+        sys.argv = before
+
+
+def _run_tool(words: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="hydraspeed")
+    commands = parser.add_subparsers(required=True)
+
+    tool = commands.add_parser("export", description="Write the weights of a run's newest checkpoint.")
+    tool.add_argument("run", metavar="DIR", type=Path, help="the run's output_dir")
+    tool.add_argument("out", metavar="OUT", type=Path, help="the folder that gets model.safetensors")
+    tool.set_defaults(function=export)
+
+    options = vars(parser.parse_args(words))
+    options.pop("function")(**options)

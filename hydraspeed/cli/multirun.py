@@ -1,0 +1,49 @@
+"""Hydra's launcher for an ordinary multirun: all jobs are checked first, and one failure loses no other."""
+
+from collections.abc import Sequence
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobReturn, run_job, setup_globals
+from hydra.types import HydraContext
+from omegaconf import DictConfig, open_dict
+
+from hydraspeed.cli.compose import settings_from
+from hydraspeed.cli.execute import Execution
+from hydraspeed.cli.train import command_of_job, finish_run, plan_run
+from hydraspeed.tracking.terminal import say
+
+
+def launch(
+    context: HydraContext, config: DictConfig, jobs: Sequence[Sequence[str]], first_number: int
+) -> list[JobReturn]:
+    setup_globals()
+    planned = {}
+    for number, overrides in enumerate(jobs, first_number):
+        job_config = context.config_loader.load_sweep_config(config, list(overrides))
+        with open_dict(job_config):
+            job_config.hydra.job.id = job_config.hydra.job.num = number
+        HydraConfig.instance().set_config(job_config)
+        execution = plan_run(settings_from(job_config, number), command_of_job(list(overrides)))
+        planned[number] = job_config, execution
+    unfinished = [execution for _, execution in planned.values()]
+    try:
+        for execution in unfinished:
+            execution.begin()
+        returns = []
+        for number, (job_config, execution) in planned.items():
+            overrides = list(job_config.hydra.overrides.task)
+            if execution.launcher.speaks:
+                say(f"Job {number}: {command_of_job(overrides).without('output_dir').overrides_text}", "bold")
+            unfinished.remove(execution)
+            returns.append(_finish(context, job_config, execution))
+        return returns
+    finally:
+        for execution in unfinished:
+            execution.launcher.withdraw()
+
+
+def _finish(context: HydraContext, config: DictConfig, execution: Execution) -> JobReturn:
+    def task(_: DictConfig) -> float | None:
+        return finish_run(execution)
+
+    return run_job(task, config, "hydra.sweep.dir", "hydra.sweep.subdir", context)

@@ -1,0 +1,74 @@
+"""Hydra's sweeper for `autotune`: turns the swept overrides into variants, and runs one job over them."""
+
+from itertools import islice, product
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+
+from hydraspeed.autotune.jobs import SweepJob
+from hydraspeed.autotune.space import Space, Variant
+from hydraspeed.autotune.sweep import Sweep
+from hydraspeed.cli import invocation
+from hydraspeed.cli.compose import settings_from
+from hydraspeed.cli.execute import Execution, launcher_for
+from hydraspeed.cli.train import check_classes
+from hydraspeed.config.command import key_of
+from hydraspeed.errors import ConfigError
+
+MAX_VARIANTS = 256
+# One group of ranks and one set of rules serve the whole sweep.
+_NOT_SWEEPABLE = ("launch", "autotune", "output_dir", "hydra")
+
+
+def sweep(context: HydraContext, config: DictConfig, arguments: list[str]) -> None:
+    HydraConfig.instance().set_config(config)
+    # What the command line sets is no longer the sweep definition's to vary.
+    given = set(map(key_of, arguments))
+    defined = [
+        each for each in config.autotune.sweep if not {key_of(each), key_of(each).split(".")[0]} & given
+    ]
+    fixed, dimensions = _split([*arguments, *defined], context)
+    pinned = bool({"batch.mbs", "batch.gas"} & dimensions.keys())
+    combinations = list(islice(product(*dimensions.values()), MAX_VARIANTS + 1))
+    if len(combinations) > MAX_VARIANTS:
+        raise ConfigError(f"autotune: the sweep has more than {MAX_VARIANTS} variants, which is the limit.")
+    variants = tuple(
+        Variant(
+            overrides,
+            settings_from(context.config_loader.load_sweep_config(config, [*fixed, *overrides])),
+            pinned,
+        )
+        for overrides in combinations
+    )
+    if variants[0].settings.autotune.search is None:
+        raise ConfigError("autotune.search: a sweep needs grid or fast.")
+    launcher = launcher_for(variants[0].settings)
+    space = Space(variants, launcher.ranks)
+    for variant in variants:
+        check_classes(variant.settings)
+    command = invocation.current()
+    training = command.single_run().without("autotune", "output_dir", "batch", "hydra", *dimensions)
+    folder = Path(variants[0].settings.output_dir)
+    execution = Execution(SweepJob(Sweep(space, folder, training), command), launcher)
+    execution.begin()
+    execution.finish()
+
+
+def _split(arguments: list[str], context: HydraContext) -> tuple[list[str], dict[str, list[str]]]:
+    """The overrides with one value, and for each swept key its overrides."""
+    fixed, dimensions = [], {}
+    for text in arguments:
+        override, key = OverridesParser.create(context.config_loader).parse_override(text), key_of(text)
+        if not override.is_sweep_override():
+            fixed.append(text)
+        elif key.partition(".")[0] in _NOT_SWEEPABLE:
+            raise ConfigError(f"{key} cannot vary within a sweep. Run one sweep for each of its values.")
+        elif not override.is_discrete_sweep():
+            raise ConfigError(f"{text}: autotune needs a list of values, not an interval.")
+        else:
+            values = islice(override.sweep_string_iterator(), MAX_VARIANTS + 1)
+            dimensions[key] = [f"{override.get_key_element()}={value}" for value in dict.fromkeys(values)]
+    return fixed, dimensions

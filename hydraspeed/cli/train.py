@@ -1,0 +1,86 @@
+"""`train`: one training run, from its config."""
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from hydraspeed.autotune.jobs import AutoBatchJob
+from hydraspeed.cli import invocation
+from hydraspeed.cli.compose import COMPOSITION_ERRORS, settings_from
+from hydraspeed.cli.execute import Execution, JobFailed, launcher_for
+from hydraspeed.config.command import Command, key_of
+from hydraspeed.config.schema import Settings
+from hydraspeed.errors import ConfigError
+from hydraspeed.files import read_json
+from hydraspeed.train.folder import SUMMARY
+from hydraspeed.train.job import TrainingJob
+
+
+class Escape(BaseException):
+    """Carries an error out of the task function."""
+
+
+def train(config: DictConfig) -> float | None:
+    """Hydra's task function. Returns the final validation loss, for sweepers that minimise it."""
+    hydra = HydraConfig.get()
+    command, job_number = invocation.current(), None
+    if hydra.mode == RunMode.MULTIRUN:
+        if not hydra.launcher._target_.endswith((".BasicLauncher", ".JobLauncher")):
+            raise ConfigError(
+                "hydra/launcher: hydraspeed starts its own ranks. For a cluster, use launch=slurm."
+            )
+        command, job_number = command_of_job(hydra.overrides.task), hydra.job.num
+    try:
+        execution = plan_run(settings_from(config, job_number), command)
+        execution.begin()
+        return finish_run(execution)
+    except (ConfigError, JobFailed, *COMPOSITION_ERRORS) as error:
+        # Past Hydra, which would add a line of its own to any Exception.
+        raise Escape(error) from None
+
+
+def command_of_job(overrides: list[str]) -> Command:
+    """The command that runs, or resumes, one job of a multirun alone."""
+    return Command(invocation.current().single_run().flags, tuple(overrides)).without(
+        "hydra", "hydra/sweeper"
+    )
+
+
+def plan_run(settings: Settings, command: Command) -> Execution:
+    """Check everything that can be checked without starting a rank."""
+    if settings.autotune.search is not None:
+        raise ConfigError(
+            "autotune.search needs the sweeper, which an option of the group selects: autotune=grid."
+        )
+    tuned = settings.batch.mbs == "auto"
+    for key in map(key_of, command.overrides):
+        if key.startswith("autotune.") and not (
+            tuned and key not in ("autotune.then_train", "autotune.sweep")
+        ):
+            needs = "a sweep, such as autotune=grid" + ("" if tuned else ", or batch.mbs=auto")
+            raise ConfigError(f"{key} has no effect here. It needs {needs}.")
+    launcher = launcher_for(settings)
+    job = TrainingJob(settings, launcher.ranks, command)
+    settings.batch.plan(launcher.ranks)
+    check_classes(settings)
+    return Execution(AutoBatchJob(job) if tuned else job, launcher)
+
+
+def finish_run(execution: Execution) -> float | None:
+    execution.finish()
+    loss: float | None = read_json(execution.job.folder / SUMMARY).get("val_loss")
+    return loss
+
+
+def check_classes(settings: Settings) -> None:
+    """The task and the optimizer check their own arguments. No model or data set is built."""
+    from hydraspeed.config.target import build
+    from hydraspeed.tasks.protocol import Task
+
+    Task(settings.task)
+    try:
+        build("optim", settings.optim, [])
+    except ConfigError as error:
+        # torch's optimizers look at their parameters last.
+        if "empty parameter list" not in str(error):
+            raise

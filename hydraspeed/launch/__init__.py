@@ -1,0 +1,1 @@
+"""Runs a job on N ranks and reports how it ended."""

@@ -1,0 +1,176 @@
+"""One life of a node's ranks, under torchelastic's agent.
+
+The agent starts and reaps the ranks. It runs on a thread, where it leaves the signals alone, and this
+module watches for what it cannot tell apart: a stop, a fault in the user's code, a kill and a hang.
+"""
+
+import logging
+import os
+import pickle
+import signal
+import sys
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
+from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
+
+from hydraspeed.launch import rank_main
+from hydraspeed.launch.job import Ending, Job, first_cause
+from hydraspeed.launch.node import Node
+from hydraspeed.launch.pulse import Pulse
+from hydraspeed.launch.signals import StopRequest
+
+_POLL_S = 0.05
+# After a failure, the other ranks get this long to fail by themselves and close their W&B run.
+_GRACE_S = 5.0
+_RENDEZVOUS_TIMEOUT_S = 1800
+
+
+class _Agent(LocalElasticAgent):
+    def _exit_barrier(self) -> None:
+        """The supervisors meet after every attempt. This barrier would wait for nodes that have failed."""
+
+
+class Attempt:
+    def __init__(self, job: Job, node: Node, name: str, exchange: Path, stop: StopRequest) -> None:
+        self._node = node
+        self._stop = stop
+        self._failed_flag = f"{name}/failed"
+        self._pulses = [Pulse(exchange, local_rank) for local_rank in range(node.ranks)]
+        self._processes: dict[int, psutil.Process | None] = {}
+        self._vanished: set[int] = set()
+        self._verdict: Ending | None = None
+        self._gave_up = False
+        self._kernel_kills = _kernel_kills()
+        (exchange / "job").write_bytes(pickle.dumps(job.folder) + pickle.dumps((job, node.needs_gpu)))
+        for logger in list(logging.root.manager.loggerDict):
+            if logger.startswith("torch.distributed.elastic"):
+                logging.getLogger(logger).setLevel(logging.CRITICAL)
+        port = node.store.port
+        spec = WorkerSpec(
+            role="rank",
+            local_world_size=node.ranks,
+            rdzv_handler=StaticTCPRendezvous(
+                node.host, port, node.index, node.count, name, _RENDEZVOUS_TIMEOUT_S
+            ),
+            entrypoint=sys.executable,
+            args=("-u", "-m", rank_main.__name__, str(exchange), str(os.getpid())),
+            max_restarts=0,
+            monitor_interval=_POLL_S,
+            master_addr=node.host,
+            master_port=port,
+        )
+        self._agent = _Agent(spec, DefaultLogsSpecs(log_dir=str(exchange / "agent")))
+
+    def run(self) -> Ending:
+        with ThreadPoolExecutor(1) as thread:
+            result = thread.submit(self._agent.run)
+            try:
+                self._watch(result)
+            finally:
+                self._gave_up = not result.done()
+                while not result.done():
+                    self._kill_all()
+                    wait([result], _POLL_S)
+                self._kill_all()
+        ending = self._explain(result.result())
+        if ending.status == "failed" or self._gave_up:
+            self._node.raise_flag(self._failed_flag)
+        return ending
+
+    def _watch(self, result: Future[RunResult]) -> None:
+        """Returns when the ranks have ended, or have to be killed."""
+        kill_at, forwarded = None, 0
+        while not wait([result], _POLL_S).done:
+            self._find_ranks()
+            if self._stop.signal:
+                if self._stop.interrupts > 1 or not all(pulse.stops_by_itself for pulse in self._pulses):
+                    self._verdict = Ending("stopped", signal=self._stop.signal)
+                    return
+                if forwarded != self._stop.signal:
+                    self._signal_all(forwarded := self._stop.signal)
+            if kill_at is None and (self._has_failed() or self._node.sees_flag(self._failed_flag)):
+                self._node.raise_flag(self._failed_flag)
+                kill_at = time.monotonic() + _GRACE_S * any(pulse.stops_by_itself for pulse in self._pulses)
+            if kill_at is None and (waited := max(pulse.overdue_s or 0 for pulse in self._pulses)):
+                self._verdict = Ending(
+                    "hung", f"The ranks hung: they made no progress for {waited:g} s", self._global(0)
+                )
+                self._signal_all(rank_main.DUMP_STACKS)
+                kill_at = time.monotonic() + 0.3
+            if kill_at is not None and time.monotonic() >= kill_at:
+                return
+
+    def _find_ranks(self) -> None:
+        for worker in self._agent.get_worker_group().workers:
+            if worker.id is not None and worker.local_rank not in self._processes:
+                self._processes[worker.local_rank] = None
+                with suppress(psutil.NoSuchProcess):
+                    self._processes[worker.local_rank] = psutil.Process(worker.id)
+
+    def _has_failed(self) -> bool:
+        for local_rank, process in self._processes.items():
+            if not _is_alive(process) and self._pulses[local_rank].ending is None:
+                self._vanished.add(local_rank)
+        endings = filter(None, (pulse.ending for pulse in self._pulses))
+        return bool(self._vanished) or any(ending.status == "failed" for ending in endings)
+
+    def _signal_all(self, number: int) -> None:
+        for process in filter(None, self._processes.values()):
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def _kill_all(self) -> None:
+        """Each rank leads a process group, which holds its loader's workers too."""
+        self._find_ranks()
+        for worker in self._agent.get_worker_group().workers:
+            process = self._processes.get(worker.local_rank)
+            reused = psutil.pid_exists(worker.id or 0) and not (process and process.is_running())
+            if worker.id is not None and not reused:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(worker.id, signal.SIGKILL)
+
+    def _explain(self, result: RunResult) -> Ending:
+        endings = [self._verdict] if self._verdict else []
+        for local_rank, pulse in enumerate(self._pulses):
+            endings.append(pulse.ending or self._silent_end(local_rank, result.failures))
+        return first_cause(endings)
+
+    def _silent_end(self, local_rank: int, failures: dict[int, ProcessFailure]) -> Ending:
+        rank = self._global(local_rank)
+        exit_code = failures[rank].exitcode if rank in failures else 0
+        if self._stop.signal:
+            return Ending("stopped", signal=self._stop.signal)
+        # The agent ends the others with SIGTERM, which is fatal only to a rank that is still starting.
+        others_spoke = exit_code == -signal.SIGTERM and len(failures) > 1
+        if others_spoke or (self._gave_up and local_rank not in self._vanished):
+            return Ending("lost", "Ended, because another rank had failed", rank)
+        if exit_code >= 0:
+            return Ending("error", f"The rank exited with status {exit_code} before its work was done.", rank)
+        # Dated back, because whatever the other ranks report follows from this.
+        if exit_code == -signal.SIGKILL and _kernel_kills() > self._kernel_kills:
+            return Ending("oom", "killed by the kernel", rank, time=0)
+        return Ending("killed", f"killed by {signal.Signals(-exit_code).name}", rank, -exit_code, time=0)
+
+    def _global(self, local_rank: int) -> int:
+        return self._node.index * self._node.ranks + local_rank
+
+
+def _kernel_kills() -> int:
+    with suppress(OSError, KeyError):
+        return int(dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())["oom_kill"])
+    return 0
+
+
+def _is_alive(process: psutil.Process | None) -> bool:
+    try:
+        return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,47 @@
+"""What a rank tells its node's supervisor, through files in a folder that only that node sees."""
+
+import json
+import math
+import mmap
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from hydraspeed.launch.job import Ending
+
+
+class Pulse:
+    """Shared memory, so that a beat costs a step no system call. A new file reads as no deadline."""
+
+    def __init__(self, folder: Path, local_rank: int) -> None:
+        self._ending = folder / f"ending-{local_rank}.json"
+        with (folder / f"pulse-{local_rank}").open("a+b") as file:
+            file.truncate(24)
+            self._values = memoryview(mmap.mmap(file.fileno(), 24)).cast("d")
+
+    def expect_progress(self, within_s: float | None) -> None:
+        self._values[0] = 0.0 if within_s is None else time.monotonic() + within_s
+        self._values[1] = within_s or 0.0
+
+    @property
+    def overdue_s(self) -> float | None:
+        """The time that the rank allowed itself, if that has run out."""
+        return self._values[1] if time.monotonic() > (self._values[0] or math.inf) else None
+
+    @property
+    def stops_by_itself(self) -> bool:
+        """Whether the rank has work to save, and will act on a stop signal. If not, it can just be killed."""
+        return bool(self._values[2])
+
+    @stops_by_itself.setter
+    def stops_by_itself(self, value: bool) -> None:
+        self._values[2] = float(value)
+
+    def end(self, ending: Ending) -> None:
+        partial = self._ending.with_suffix(".partial")
+        partial.write_text(json.dumps(asdict(ending)))
+        partial.replace(self._ending)
+
+    @property
+    def ending(self) -> Ending | None:
+        return Ending(**json.loads(self._ending.read_text())) if self._ending.exists() else None

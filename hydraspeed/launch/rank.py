@@ -1,0 +1,60 @@
+"""A job's view of the rank that it runs on, and what its exceptions mean."""
+
+import re
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from hydraspeed.comm.team import Team
+from hydraspeed.errors import ConfigError, TrainingError
+from hydraspeed.launch.job import Ending, Job
+from hydraspeed.launch.pulse import Pulse
+from hydraspeed.launch.signals import TIME_LIMIT, StopRequest
+from hydraspeed.tracking.events import Events
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
+_PEER_GONE = re.compile(r"gloo/transport|\bGloo connect|ncclRemoteError|NCCL communicator was aborted")
+_PACKAGE = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Rank:
+    team: Team
+    pulse: Pulse
+    stop: StopRequest
+    # These reach the user from rank 0 only.
+    events: Events
+
+    def agreed_signal(self) -> int:
+        """The stop signal that any rank has had, or 0. Every rank calls this."""
+        signals = set(self.team.gather(self.stop.signal)) - {0}
+        return min(signals - {TIME_LIMIT} or signals or {0})
+
+
+def run_job(job: Job, team: Team, pulse: Pulse, stop: StopRequest) -> Ending:
+    try:
+        signal = job.run(Rank(team, pulse, stop, Events(job.folder, enabled=team.rank == 0)))
+    except BaseException as error:
+        traceback.print_exc()
+        return ending_for(error, team.rank)
+    return Ending("stopped" if signal else "done", signal=signal)
+
+
+def ending_for(error: BaseException, rank: int) -> Ending:
+    if isinstance(error, ConfigError):
+        return Ending("refused", str(error), rank)
+    if isinstance(error, TrainingError):
+        return Ending("error", str(error), rank)
+    message = f"{type(error).__name__}: {error}"[:4000]
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError | OSError) and _OUT_OF_MEMORY.search(message)
+    ):
+        return Ending("oom", message, rank)
+    if isinstance(error, torch.distributed.DistNetworkError) or _PEER_GONE.search(message):
+        return Ending("lost", message, rank)
+    # Our own frames say nothing about a fault in the user's code. The log has them all.
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(_PACKAGE)] or list(frames)
+    return Ending("error", message, rank, traceback="".join(traceback.format_list(theirs[-8:])))

@@ -1,0 +1,81 @@
+"""The program of one rank: `python -m hydraspeed.launch.rank_main FOLDER SUPERVISOR_PID`."""
+
+import ctypes
+import faulthandler
+import os
+import pickle
+import resource
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+from hydraspeed.launch.job import Ending, log_path
+from hydraspeed.launch.pulse import Pulse
+from hydraspeed.launch.signals import StopRequest
+
+DUMP_STACKS = signal.SIGUSR1
+_PR_SET_PDEATHSIG = 1
+
+
+def main(exchange: Path, supervisor: int) -> None:
+    _die_with(supervisor)
+    rank, pulse = int(os.environ["RANK"]), Pulse(exchange, int(os.environ["LOCAL_RANK"]))
+    with StopRequest() as stop:
+        try:
+            ending = _run(exchange, rank, pulse, stop)
+        except BaseException as error:
+            traceback.print_exc()
+            ending = Ending("error", f"The rank could not start: {type(error).__name__}: {error}", rank)
+        pulse.end(ending)
+        with suppress(OSError):
+            sys.stdout.flush()
+        # No clean-up: it would wait for collectives whose other side may be gone.
+        os._exit(int(ending.status == "failed"))
+
+
+def _run(exchange: Path, rank: int, pulse: Pulse, stop: StopRequest) -> Ending:
+    with (exchange / "job").open("rb") as file:
+        log = os.open(log_path(pickle.load(file), rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        for stream in (1, 2):
+            os.dup2(log, stream)
+        faulthandler.enable()
+        faulthandler.register(DUMP_STACKS)
+        job, needs_gpu = pickle.load(file)
+    # Each tensor from a loader's worker holds a file open, and a step may have thousands.
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+    import torch
+    import torch.distributed as dist
+
+    from hydraspeed.comm.team import join
+    from hydraspeed.launch.rank import run_job
+
+    if needs_gpu and not torch.cuda.is_available():
+        message = (
+            f"This rank was granted a GPU, but PyTorch {torch.__version__} cannot see one. Check the driver and "
+            "the modules in launch.setup, or train on CPUs with launch.gpus_per_node=0."
+        )
+        return Ending("error", message, rank)
+    # The supervisor decides what counts as hung, so the groups must not.
+    patience = timedelta(days=7)
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=patience)
+    team = join(patience, dist.PrefixStore(os.environ["TORCHELASTIC_RUN_ID"] + "/ranks", store))
+    return run_job(job, team, pulse, stop)
+
+
+def _die_with(supervisor: int) -> None:
+    """Ranks have sessions of their own, so nothing else would end them if the supervisor were killed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with suppress(OSError):  # When memory runs out, the kernel should take a rank and nothing else.
+            Path("/proc/self/oom_score_adj").write_text("1000")
+    if os.getppid() != supervisor:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

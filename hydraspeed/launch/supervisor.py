@@ -1,0 +1,48 @@
+"""Runs a job on one node, as often as the job asks. Every node of the job runs this, locally or on SLURM."""
+
+import os
+import tempfile
+import uuid
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+
+from hydraspeed.config.launch import LaunchSettings
+from hydraspeed.launch.attempt import Attempt
+from hydraspeed.launch.job import Ending, Job, environment, first_cause
+from hydraspeed.launch.node import Node, serve_store
+from hydraspeed.launch.signals import StopRequest
+
+
+def run_locally(job: Job, launch: LaunchSettings, ranks: int) -> Ending:
+    host = "127.0.0.1"
+    with StopRequest() as stop:
+        return supervise(job, launch, Node(0, 1, ranks, False, host, serve_store(host, alone=True)), stop)
+
+
+def supervise(job: Job, launch: LaunchSettings, node: Node, stop: StopRequest) -> Ending:
+    variables = {
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(_threads_for(node.ranks))),
+        **launch.env,
+    }
+    session = node.gather("session", uuid.uuid4().hex)[0]
+    for attempt in count():
+        name = f"{session}-{attempt}"
+        with tempfile.TemporaryDirectory(prefix="hydraspeed-") as exchange, environment(variables):
+            own = Attempt(job, node, name, Path(exchange), stop).run()
+        reports = node.gather(f"{name}/ending", [asdict(own), stop.signal])
+        ending = first_cause(Ending(**fields) for fields, _ in reports)
+        stopping = any(signal for _, signal in reports)
+        again = node.index == 0 and ending.status == "failed" and not stopping and job.recover(ending)
+        if not node.gather(f"{name}/again", again)[0]:
+            break
+    if node.index == 0:
+        job.conclude(ending)
+    node.leave()
+    return ending
+
+
+def _threads_for(ranks: int) -> int:
+    """The node's cores, shared out: ranks that each took them all would spend their time switching."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores))) // ranks)

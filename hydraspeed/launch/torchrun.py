@@ -1,0 +1,58 @@
+"""For a command that is itself one rank of a group that something else has started."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import TypeVar
+
+from hydraspeed.comm.team import join
+from hydraspeed.config.launch import LaunchSettings
+from hydraspeed.errors import ConfigError
+from hydraspeed.launch.job import Ending, Job
+from hydraspeed.launch.launcher import Launcher
+from hydraspeed.launch.pulse import Pulse
+from hydraspeed.launch.rank import run_job
+from hydraspeed.launch.signals import StopRequest
+
+T = TypeVar("T")
+# With no supervisor, the groups' own timeout finds hangs, and it covers set-up and saving too.
+_SHORTEST_TIMEOUT_S = 1800
+
+
+class Torchrun(Launcher):
+    def __init__(self, settings: LaunchSettings) -> None:
+        if settings.kind != "local":
+            raise ConfigError(f"launch={settings.kind} starts its own ranks. Run it without torchrun.")
+        os.environ.update(settings.env)
+        self._team = join(timedelta(seconds=max(settings.timeout_s, _SHORTEST_TIMEOUT_S)))
+        self.speaks = self._team.rank == 0
+        super().__init__(settings)
+
+    def once(self, work: Callable[[], T]) -> T:
+        outcome: T | ConfigError | None = None
+        if self.speaks:
+            try:
+                outcome = work()
+            except ConfigError as error:
+                outcome = error
+        shared: T | ConfigError = self._team.from_first(outcome)  # type: ignore[assignment]
+        if isinstance(shared, ConfigError):
+            raise shared
+        return shared
+
+    def wait(self, job: Job) -> Ending:
+        with StopRequest() as stop, tempfile.TemporaryDirectory(prefix="hydraspeed-") as unread:
+            ending = run_job(job, self._team, Pulse(Path(unread), 0), stop)
+        if self.speaks:
+            job.conclude(ending)
+        return ending
+
+    def _count_ranks(self) -> int:
+        if self.settings.ranks_per_node not in (None, self._team.local_size):
+            raise ConfigError(
+                f"launch.ranks_per_node={self.settings.ranks_per_node}, but torchrun has started "
+                f"{self._team.local_size} ranks on this node."
+            )
+        return self._team.size

@@ -1,0 +1,1 @@
+"""The task protocol and the built-in tasks."""

@@ -1,0 +1,116 @@
+"""`task=lm`: a GPT that predicts the next character of a text."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hydraspeed.errors import ConfigError
+from hydraspeed.tasks.corpus import Corpus, Tokens, from_text
+from hydraspeed.tasks.gpt import GPT
+from hydraspeed.tasks.protocol import Split
+from hydraspeed.tasks.text import TextSource, part, require_fraction, require_positive
+
+_PADDING = -100
+
+
+class Windows:
+    """Runs of `context` tokens, with the token after each as its target.
+
+    Training windows start at a random point of their stretch, so that epochs differ. Validation windows
+    tile the text, and the last one is padded, so that each target counts once.
+    """
+
+    def __init__(self, tokens: Tokens, context: int, shifted: bool) -> None:
+        self._tokens = tokens
+        self._context = context
+        self._shifted = shifted
+
+    def __len__(self) -> int:
+        whole, rest = divmod(max(0, len(self._tokens) - 1), self._context)
+        return whole + (rest > 0 and not (self._shifted and whole))
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        start = index * self._context
+        room = len(self._tokens) - self._context - start
+        if self._shifted and room > 0:
+            start += int(torch.randint(min(self._context, room), ()))
+        window = torch.from_numpy(self._tokens[start : start + self._context + 1].astype(np.int64))
+        inputs, targets = window[:-1], window[1:]
+        if missing := self._context - len(inputs):
+            return functional.pad(inputs, (0, missing)), functional.pad(targets, (0, missing), value=_PADDING)
+        return inputs, targets
+
+
+class LanguageModel:
+    def __init__(
+        self,
+        path: str | None = None,
+        context: int = 64,
+        layers: int = 4,
+        heads: int = 4,
+        width: int = 128,
+        dropout: float = 0.0,
+        bias: bool = False,
+        val_fraction: float = 0.1,
+    ) -> None:
+        require_positive(context=context, layers=layers, heads=heads, width=width)
+        require_fraction(dropout=dropout, val_fraction=val_fraction)
+        if width % heads:
+            raise ConfigError(f"task.width={width} must be a multiple of task.heads={heads}.")
+        if not isinstance(bias, bool):
+            raise ConfigError(f"task.bias: must be true or false, not {bias!r}.")
+        self._source = TextSource(path)
+        self._context = context
+        self._shape = (context, layers, heads, width, dropout, bias)
+        self._val_fraction = val_fraction
+
+    @cached_property
+    def _corpus(self) -> Corpus:
+        return from_text(self._source)
+
+    def build_model(self) -> nn.Module:
+        return GPT(self._corpus.vocabulary, *self._shape)
+
+    def build_dataset(self, split: Split) -> Windows:
+        tokens = part(self._corpus.tokens, split, self._val_fraction)
+        if split == "train" and len(tokens) <= self._context:
+            raise ConfigError(
+                f"task.path: {self._source} is too short: it has {len(tokens)} tokens to train on, and "
+                f"task.context={self._context} needs at least {self._context + 1}."
+            )
+        return Windows(tokens, self._context, shifted=split == "train")
+
+    def losses(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+        inputs, targets = batch
+        logits = model(inputs).flatten(0, 1)
+        return {
+            "lm": functional.cross_entropy(logits, targets.flatten(), ignore_index=_PADDING, reduction="sum")
+        }
+
+    def counts(self, batch: tuple[Tensor, Tensor]) -> dict[str, int]:
+        return {"lm": int((batch[1] != _PADDING).sum())}
+
+    def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
+        return decay_matrices_only(model)
+
+    def sample(self, model: nn.Module) -> str:
+        device = next(model.parameters()).device
+        tokens = self._corpus.tokens[:16].tolist()
+        for _ in range(240):
+            logits = model(torch.tensor([tokens[-self._context :]], device=device))[0, -1]
+            tokens.append(int(torch.multinomial((logits.float().nan_to_num() / 0.7).softmax(-1), 1)))
+        return self._corpus.decode(tokens)
+
+
+def decay_matrices_only(model: nn.Module) -> list[dict[str, Any]]:
+    return [
+        {"params": [parameter for parameter in model.parameters() if parameter.dim() >= 2]},
+        {
+            "params": [parameter for parameter in model.parameters() if parameter.dim() < 2],
+            "weight_decay": 0.0,
+        },
+    ]

@@ -1,0 +1,1 @@
+"""One stream of records, to JSON Lines files, the terminal and W&B."""

@@ -1,0 +1,71 @@
+"""What a job has to say to the person who started it.
+
+Ranks append to a file and the command follows that file, so a local job and one on a cluster look the same.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from hydraspeed.files import append_line, parse_line
+
+Event = dict[str, Any]
+
+
+def _path(folder: Path) -> Path:
+    return folder / "logs" / "events.jsonl"
+
+
+class Events:
+    def __init__(self, folder: Path, enabled: bool = True) -> None:
+        self._path = _path(folder) if enabled else None
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        if self._path is not None:
+            with suppress(OSError):  # A message is not worth a run.
+                append_line(self._path, {"kind": kind, **fields})
+
+    def note(self, text: str) -> None:
+        self.emit("note", text=text)
+
+    def warn(self, text: str) -> None:
+        self.emit("warning", text=text)
+
+
+class Follower:
+    """Reads the events that are written from now on."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = _path(folder)
+        self._offset = self._path.stat().st_size if self._path.exists() else 0
+
+    def new_events(self) -> Iterator[Event]:
+        with suppress(OSError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file.readlines():
+                if not line.endswith(b"\n"):
+                    return
+                self._offset += len(line)
+                if event := parse_line(line):
+                    yield event
+
+    @contextmanager
+    def feeding(self, show: Callable[[Event], None]) -> Iterator[None]:
+        done = threading.Event()
+
+        def pump() -> None:
+            finished = False
+            while not finished:
+                finished = done.wait(0.1)
+                for event in self.new_events():
+                    show(event)
+
+        thread = threading.Thread(target=pump, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()

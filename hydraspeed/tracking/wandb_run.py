@@ -1,0 +1,81 @@
+"""A W&B run on a thread of its own, so that a slow or absent service never holds up the work."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from hydraspeed.config.schema import WandbSettings
+from hydraspeed.tracking.events import Events
+
+_CONNECT_TIMEOUT_S = 20
+_FINISH_TIMEOUT_S = 60
+
+Action = Callable[[Any], object]
+
+
+class WandbRun:
+    def __init__(self, settings: WandbSettings, folder: Path, events: Events, **identity: Any) -> None:
+        """`identity` holds further arguments of `wandb.init`, such as the id, name and config."""
+        self._mode = os.environ.get("WANDB_MODE", "auto") if settings.mode == "auto" else settings.mode
+        self._arguments = {"project": settings.project, "entity": settings.entity, "dir": folder, **identity}
+        self._events = events
+        self._actions: queue.SimpleQueue[Action | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="hydraspeed-wandb", daemon=True)
+        self._exit_code = 0
+
+    def __enter__(self) -> Self:
+        if self._mode != "disabled":
+            # Imported here and not on the thread, where a loader's fork could catch it half done.
+            import wandb  # noqa: F401
+
+            self._thread.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, trace: TracebackType | None) -> None:
+        if self._thread.is_alive():
+            self._exit_code = int(kind is not None)
+            self._actions.put(None)
+            self._thread.join(_FINISH_TIMEOUT_S)
+            if self._thread.is_alive():
+                self._events.warn(
+                    f"W&B has not finished. Upload the rest with `wandb sync` in {self._arguments['dir']}."
+                )
+
+    def do(self, action: Action) -> None:
+        """Have `action` called with the run, in turn."""
+        if self._thread.is_alive():
+            self._actions.put(action)
+
+    def _serve(self) -> None:
+        try:
+            run = self._start()
+            while action := self._actions.get():
+                action(run)
+            run.finish(exit_code=self._exit_code)
+        except Exception as error:
+            self._events.warn(f"Going on without W&B, which failed: {error}")
+
+    def _start(self) -> Any:
+        import wandb
+
+        options = wandb.Settings(silent=True, console="off", init_timeout=_CONNECT_TIMEOUT_S)
+        wandb.setup(options)
+        if self._mode not in ("offline", "dryrun"):
+            try:
+                if wandb.login(prompt=False, verify=False):
+                    run = wandb.init(mode="online", resume="allow", settings=options, **self._arguments)
+                    self._events.emit("facts", rows=[["W&B", run.url]])
+                    return run
+                if self._mode == "online":
+                    self._events.warn("W&B is set to online, but you are not logged in. Run `wandb login`.")
+            except Exception as error:
+                self._events.warn(f"W&B cannot be reached, so this run is kept offline: {error}")
+        run = wandb.init(mode="offline", settings=options, **self._arguments)
+        self._events.emit(
+            "facts", rows=[["W&B", "offline, in wandb/ under the output folder (`wandb sync` uploads it)"]]
+        )
+        return run

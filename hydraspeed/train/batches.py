@@ -1,0 +1,117 @@
+"""From sample numbers to micro-batches on the device."""
+
+import copy
+import dataclasses
+import signal
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader
+
+from hydraspeed.config.batch import BatchPlan, ceil_div
+from hydraspeed.launch.signals import STOP_SIGNALS
+from hydraspeed.tasks.protocol import Dataset, Split, Task
+from hydraspeed.train.order import Order, Sample
+from hydraspeed.train.randomness import SeededReader
+
+
+class MicroBatch(NamedTuple):
+    batch: Any
+    # 0 for a dummy, which keeps a rank's passes in step with the others' and has no weight.
+    samples: int
+    counts: dict[str, float]
+
+
+class Request(NamedTuple):
+    samples: list[Sample]
+    dummy: bool
+
+
+def training_requests(
+    order: Order, plan: BatchPlan, rank: int, step: int, passes: Iterable[int] | None = None
+) -> list[Request]:
+    start = (step - 1) * plan.size
+    parts = plan.micro_batches(rank, passes)
+    # A dummy repeats a sample of its own step, so it reaches no parameter that the step would not.
+    return [Request([order[start + offset] for offset in part or parts[0][:1]], not part) for part in parts]
+
+
+def validation_requests(count: int, mbs: int, rank: int, ranks: int) -> Iterator[list[Request]]:
+    plan = BatchPlan(count, mbs, ceil_div(ceil_div(count, ranks), mbs), ranks)
+    for part in plan.micro_batches(rank):
+        yield [Request([Sample(0, number) for number in part or [0]], not part)]
+
+
+class Batches(torch.utils.data.Dataset[list[MicroBatch]]):
+    """Indexed by a list of requests, so that a DataLoader's workers can prepare whole steps."""
+
+    def __init__(self, task: Task, dataset: Dataset, seed: int, split: Split) -> None:
+        self._task = task
+        self._dataset = dataset
+        self._reader = SeededReader(seed, split)
+        self.length = len(dataset)
+
+    def __getitem__(self, requests: Sequence[Request]) -> list[MicroBatch]:
+        return self._reader.read(lambda seed: [self._micro_batch(request, seed) for request in requests])
+
+    def _micro_batch(self, request: Request, seed: Callable[[Sample], None]) -> MicroBatch:
+        samples = []
+        for sample in request.samples:
+            seed(sample)
+            samples.append(self._dataset[sample.number])
+        batch = self._task.collate(samples)
+        if request.dummy:
+            return MicroBatch(batch, 0, {})
+        return MicroBatch(batch, len(samples), self._task.counts(batch))
+
+    def load(
+        self, lists: Iterable[list[Request]], workers: int, device: torch.device
+    ) -> Iterator[list[MicroBatch]]:
+        if not workers and device.type == "cpu":
+            return map(self.__getitem__, lists)
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=lists,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            pin_memory=device.type == "cuda",
+            worker_init_fn=_ignore_stop_signals,
+            # Otherwise the loader would draw a seed from the model's generator.
+            generator=torch.Generator(),
+        )
+        return iter(loader)
+
+
+def _unchanged(micro_batches: Any) -> Any:
+    return micro_batches
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    # SLURM signals every process of a job, and the rank needs its workers until it has saved.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Move the tensors of a batch, however they are nested."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device, non_blocking=True)
+    if isinstance(value, MutableMapping):
+        moved = copy.copy(value)
+        moved.update({key: to_device(item, device) for key, item in value.items()})
+        return moved
+    if hasattr(value, "to"):  # PackedSequence, graph batches and the like know best.
+        return value.to(device)
+    if isinstance(value, Mapping):
+        return {key: to_device(item, device) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [to_device(item, device) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        holder = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(holder, field.name, to_device(getattr(value, field.name), device))
+        return holder
+    return value

@@ -1,0 +1,91 @@
+"""A run's checkpoints: which to resume from, and which to keep."""
+
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from hydraspeed.errors import CheckpointError, ConfigError
+
+if TYPE_CHECKING:
+    from hydraspeed.engine.engine import Engine
+    from hydraspeed.launch.rank import Rank
+
+T = TypeVar("T")
+
+
+def saved_steps(run: Path) -> dict[int, Path]:
+    """Newest first. A checkpoint gets its name only when it is whole."""
+    matches = (
+        (re.fullmatch(r"step-(\d+)", path.name), path) for path in (run / "checkpoints").glob("step-*")
+    )
+    return dict(sorted(((int(match[1]), path) for match, path in matches if match), reverse=True))
+
+
+def newest_whole(paths: list[Path], load: Callable[[Path], T], warn: Callable[[str], None]) -> T:
+    for path, older in zip(paths, [*paths[1:], None], strict=True):
+        try:
+            return load(path)
+        except CheckpointError as error:
+            if older is None:
+                raise ConfigError(
+                    f"{error} No older one is left. Move {path.parent} away to start anew."
+                ) from None
+            warn(f"{error} Going back to {older.name}.")
+    raise ValueError("There is no checkpoint to choose from.")
+
+
+class Checkpoints:
+    def __init__(self, run: Path, keep: int | None, engine: "Engine", rank: "Rank") -> None:
+        self._run = run
+        self._keep = keep
+        self._engine = engine
+        self._rank = rank
+        self._pending = False
+
+    def resume(self) -> dict[str, Any]:
+        """Load the newest whole checkpoint, and return what the loop saved with it."""
+        paths = self._rank.team.from_first(list(saved_steps(self._run).values()))
+        state = None
+        if paths:
+            load = self._engine.load_checkpoint
+            _, state = newest_whole(paths, lambda path: load(path.parent, path.name), self._rank.events.warn)
+        if self._rank.team.rank == 0:
+            # Those that were damaged must not outrank, or push out, the ones to come.
+            for step, path in saved_steps(self._run).items():
+                if step > self._engine.global_steps:
+                    shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
+                    path.rename(aside)
+            for leftover in (self._run / "checkpoints").glob(".step-*"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            self._prune()
+        return state or {}
+
+    def save(self, state: dict[str, Any], last: bool) -> None:
+        """Only the last save is waited for, and only its failure fails the run: a full disk may yet clear."""
+        self._rank.pulse.expect_progress(None)
+        self._settle()
+        tag = f"step-{self._engine.global_steps:08d}"
+        self._engine.save_checkpoint(self._run / "checkpoints", tag, state, background=not last)
+        self._pending = True
+        self.poll()
+
+    def poll(self) -> None:
+        if self._pending and not self._engine._saver.busy:
+            self._settle()
+
+    def _settle(self) -> None:
+        self._pending = False
+        try:
+            self._engine.wait_for_checkpoint()
+        except CheckpointError as error:
+            self._rank.events.warn(f"{error} Training goes on, and the earlier checkpoints are kept.")
+        else:
+            self._prune()
+
+    def _prune(self) -> None:
+        if self._keep is not None and self._rank.team.rank == 0:
+            for path in list(saved_steps(self._run).values())[self._keep :]:
+                # Renamed first, so that a kill in mid-deletion leaves nothing that looks like a checkpoint.
+                shutil.rmtree(path.rename(path.with_name(f".{path.name}.pruned")), ignore_errors=True)

@@ -1,0 +1,121 @@
+"""An output folder's record of which experiment it holds, so that only the same one goes on there."""
+
+import hashlib
+import json
+import subprocess
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hydraspeed.config.schema import Settings
+from hydraspeed.config.secrets import redact
+from hydraspeed.errors import ConfigError
+from hydraspeed.files import read_json, replacing, write_json
+
+FORMAT = 1
+RECORD = "run.json"
+SUMMARY = "summary.json"
+_RESULTS = ("metrics.jsonl", "trials.jsonl", "checkpoints")
+
+
+def flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from flatten(item, f"{prefix}{key}.")
+    else:
+        yield prefix.removesuffix("."), value
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def holds(folder: Path, identity: Mapping[str, Any]) -> bool:
+    """Whether the folder's record is of just this experiment."""
+    return bool(read_record(folder).get("identity") == dict(flatten(redact(dict(identity)))))
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    record = read_json(folder / RECORD)
+    if record.get("format", FORMAT) > FORMAT:
+        raise ConfigError(f"{folder} has format {record['format']}, which needs a newer hydraspeed.")
+    return record
+
+
+def check(folder: Path, kind: str, identity: Mapping[str, Any]) -> None:
+    """Refuse a folder that holds anything but this experiment. Writes nothing."""
+    record = read_record(folder)
+    if not record:
+        for name in (*_RESULTS, SUMMARY, "config.yaml", "multirun.yaml"):
+            if (folder / name).exists():
+                raise ConfigError(
+                    f"output_dir: {folder} holds a {name} that is not this {kind}'s. Choose another."
+                )
+        return
+    if not any((folder / name).exists() for name in _RESULTS):
+        return  # An attempt that never got going binds nobody.
+    if record["kind"] != kind:
+        raise ConfigError(f"output_dir: {folder} holds a {record['kind']}, not a {kind}. Choose another.")
+    then, now = record["identity"], dict(flatten(redact(dict(identity))))
+    # A key that only one side has is an argument that was added or dropped, unless a release added it.
+    keys = [
+        key for key in then | now if key in then or key.startswith(("task.", "optim.", "backward.loss_w"))
+    ]
+    changes = [
+        f"  {key} was {then.get(key)!r}, and is now {now.get(key)!r}"
+        for key in keys
+        if then.get(key) != now.get(key)
+    ]
+    if changes:
+        raise ConfigError(
+            f"output_dir: {folder} holds another experiment, so it was left as it is:\n"
+            + "\n".join(changes[:12])
+            + "\nUndo the change to go on with it, or choose a new output_dir."
+        )
+
+
+def begin(folder: Path, kind: str, identity: Mapping[str, Any], settings: Settings) -> str | None:
+    """Record this attempt. Returns a warning if the user's code has changed since the last one."""
+    record, code = read_record(folder), _code_version()
+    earlier = record.get("code")
+    identity = dict(flatten(redact(dict(identity))))
+    run_id = record.get("id") or uuid.uuid4().hex[:12]
+    write_json(
+        folder / RECORD, {"format": FORMAT, "kind": kind, "id": run_id, "code": code, "identity": identity}
+    )
+    with replacing(folder / "config.yaml") as file:
+        yaml.safe_dump(redact(settings.model_dump()), file, sort_keys=False, allow_unicode=True)
+    (folder / "logs").mkdir(exist_ok=True)
+    (folder / SUMMARY).unlink(missing_ok=True)
+    if earlier and earlier != code:
+        return (
+            f"This {kind} last ran on other code: git commit {_describe(earlier)}, and now {_describe(code)}."
+        )
+    return None
+
+
+def _code_version() -> dict[str, str | None] | None:
+    """The working directory's git commit, and a digest of what is changed but not committed."""
+    with suppress(OSError, subprocess.SubprocessError):
+        commit, changes = (
+            subprocess.run(["git", *arguments], capture_output=True, check=True, timeout=10).stdout
+            for arguments in (["rev-parse", "HEAD"], ["diff", "--no-ext-diff", "HEAD"])
+        )
+        return {
+            "commit": commit.decode().strip(),
+            "changes": hashlib.sha256(changes).hexdigest() if changes else None,
+        }
+    return None
+
+
+def _describe(code: Mapping[str, Any] | None) -> str:
+    if code is None:
+        return "outside any git repository"
+    return str(
+        code["commit"][:10]
+        + (f" with uncommitted changes ({code['changes'][:6]})" if code["changes"] else "")
+    )

@@ -1,0 +1,37 @@
+"""The few lines that say what is about to run."""
+
+from hydraspeed.config.batch import BatchPlan
+from hydraspeed.config.schema import Settings
+from hydraspeed.engine.engine import Engine
+from hydraspeed.train.workload import Workload
+
+
+def describe(settings: Settings, plan: BatchPlan, workload: Workload, engine: Engine) -> list[list[str]]:
+    team, validation = workload.team, workload.validation
+    parameters = sum(parameter.numel() for parameter in engine.module.parameters())
+    nodes = team.size // team.local_size
+    where = "GPUs, over NCCL" if team.device.type == "cuda" else "CPUs, over gloo"
+    exact = plan.size == plan.mbs * plan.gas * plan.ranks
+    product = f"mbs {plan.mbs} × gas {plan.gas} × {plan.ranks} rank{'s' * (plan.ranks > 1)}"
+    return [
+        [
+            "Model",
+            f"{type(engine.module).__name__} with {parameters:,} parameters, computed in {settings.precision}",
+        ],
+        [
+            "Data",
+            f"{workload.training.length:,} training and {validation.length if validation else 0:,} validation samples",
+        ],
+        ["Ranks", f"{team.size} on {where}" + (f", across {nodes} nodes" if nodes > 1 else "")],
+        ["Batch", f"{plan.size} samples {'=' if exact else 'within'} {product}"],
+        ["Wire", _wire(settings, team.size)],
+    ]
+
+
+def _wire(settings: Settings, ranks: int) -> str:
+    wire_type = settings.for_engine().wire_type
+    if ranks == 1:
+        return f"{wire_type}, but with one rank nothing is sent or rounded"
+    if settings.comm.algorithm == "allreduce":
+        return f"{wire_type}, cast and summed by the backend's all-reduce"
+    return wire_type if wire_type == "fp32" else f"{wire_type}, summed in fp32"

@@ -1,0 +1,111 @@
+"""Training as a job for a launcher: its folder, and what to do when its ranks fail."""
+
+import signal
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hydraspeed.config.batch import BatchPlan
+from hydraspeed.config.command import Command
+from hydraspeed.config.schema import Settings
+from hydraspeed.files import read_json
+from hydraspeed.launch.job import Ending
+from hydraspeed.tracking.events import Events
+from hydraspeed.train import folder as folders
+from hydraspeed.train.checkpoints import saved_steps
+from hydraspeed.train.summary import write_summary
+
+if TYPE_CHECKING:
+    from hydraspeed.launch.rank import Rank
+    from hydraspeed.train.workload import Workload
+
+
+def experiment_of(settings: Settings, ranks: int) -> dict[str, Any]:
+    """The settings that decide what is computed. The rest decide only how, and may change on resuming."""
+    keys: Any = {"task": True, "optim": True, "schedule": True, "seed": True}
+    keys["backward"] = {"combine", "clip_norm", "loss_weights"}
+    return settings.model_dump(include=keys) | {"batch": {"size": settings.batch.plan(ranks).size}}
+
+
+@dataclass
+class TrainingJob:
+    settings: Settings
+    ranks: int
+    command: Command
+    # Where the user is listening, if not in the run's own folder.
+    events_folder: Path | None = None
+    restarts: int = 0
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.settings.output_dir)
+
+    @property
+    def plan(self) -> BatchPlan:
+        return self.settings.batch.plan(self.ranks)
+
+    @property
+    def _events(self) -> Events:
+        return Events(self.events_folder or self.folder)
+
+    def check(self) -> bool:
+        folders.check(self.folder, "run", experiment_of(self.settings, self.ranks))
+        summary = read_json(self.folder / folders.SUMMARY)
+        return not (summary.get("status") == "done" and summary["steps"] >= self.settings.trainer.steps)
+
+    def prepare(self) -> None:
+        changed_code = folders.begin(
+            self.folder, "run", experiment_of(self.settings, self.ranks), self.settings
+        )
+        for warning in filter(None, (changed_code, self.plan.warning)):
+            self._events.warn(warning)
+
+    def run(self, rank: "Rank", workload: "Workload | None" = None) -> int:
+        from hydraspeed.train.loop import train
+        from hydraspeed.train.workload import Workload
+
+        if workload is None or not workload.serves(self.settings):
+            workload = Workload(self.settings, rank.team)
+        return train(self.settings, workload, rank)
+
+    def recover(self, ending: Ending) -> bool:
+        allowed = self.settings.launch.max_restarts
+        if ending.kind not in ("killed", "hung", "lost") or self.restarts >= allowed:
+            return False
+        self.restarts += 1
+        self._events.warn(f"{ending}. Restarting from the last checkpoint ({self.restarts} of {allowed}).")
+        return True
+
+    def progress(self) -> int:
+        return next(iter(saved_steps(self.folder)), 0)
+
+    def conclude(self, ending: Ending) -> None:
+        if read_json(self.folder / folders.SUMMARY).get("status") != ending.status:
+            with suppress(OSError):  # A full disk may be what ended the run.
+                write_summary(self.settings, self.plan, ending.status)
+
+    def closing_words(self, ending: Ending) -> str:
+        summary = read_json(self.folder / folders.SUMMARY)
+        if ending.kind == "done":
+            facts = [f"{summary['steps']} steps"]
+            if summary["skipped_steps"]:
+                facts.append(f"{summary['skipped_steps']} skipped for a gradient that was not finite")
+            if summary.get("val_loss") is not None:
+                facts.append(f"validation loss {summary['val_loss']:.4f}")
+            if summary.get("samples_per_s"):
+                facts.append(f"{summary['samples_per_s']:,.0f} samples/s")
+            return f"Done: {', '.join(facts)}.\nResults are in {self.folder}"
+        saved = self.progress()
+        resume = f"To resume after step {saved}" if saved else "No step has been saved. To start again"
+        words = f"{resume}:\n  {self.command.into(self.folder)}"
+        smaller = self.plan.with_smaller_mbs()
+        if smaller and (ending.kind == "oom" or ending.signal == signal.SIGKILL):
+            command = self.command.without("batch").plus(*smaller.overrides).into(self.folder)
+            lead = "with a smaller micro-batch and the same global batch"
+            if ending.kind == "oom":
+                return f"{resume}, {lead}:\n  {command}"
+            return f"{words}\nOr, if memory ran out, {lead}:\n  {command}"
+        if ending.kind == "oom":
+            return f"Passes hold one sample already. Try backward=recompute or a higher zero.stage.\n{words}"
+        return words

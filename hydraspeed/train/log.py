@@ -1,0 +1,69 @@
+"""What a run reports: metrics.jsonl, W&B and the progress bar. Only rank 0's does anything."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from hydraspeed.files import append_line, read_lines, replacing, to_json
+from hydraspeed.tracking.events import Events
+from hydraspeed.tracking.wandb_run import WandbRun
+
+METRICS = "metrics.jsonl"
+
+
+class RunLog:
+    def __init__(self, folder: Path, steps: int, events: Events, wandb: WandbRun | None) -> None:
+        self._path = folder / METRICS
+        self._steps = steps
+        self._events = events
+        self._wandb = wandb
+        self._latest: dict[str, Any] = {}
+        self._start: tuple[float, int] | None = None
+        self._next_progress = self._next_plain_line = 0.0
+
+    def rewind(self, step: int) -> None:
+        """Forget the steps after the checkpoint, which are about to run again."""
+        if self._wandb is None:
+            return
+        self._wandb.do(lambda run: run.define_metric("*", step_metric="step"))
+        if self._path.exists():
+            with replacing(self._path) as file:
+                file.writelines(
+                    to_json(line) + "\n" for line in read_lines(self._path) if line["step"] <= step
+                )
+
+    def record(self, step: int, metrics: dict[str, Any]) -> None:
+        if self._wandb is not None:
+            self._latest = line = {"step": step, **metrics}
+            append_line(self._path, line)
+            # W&B drops a step lower than its last, so ours is a metric, and the x-axis.
+            self._wandb.do(lambda run: run.log(line))
+
+    def progress(self, step: int) -> None:
+        now, latest = time.monotonic(), self._latest
+        milestone = latest.get("step") == step and (step == 1 or step == self._steps or "val/loss" in latest)
+        if self._wandb is None or (now < self._next_progress and not milestone):
+            return
+        began, first_step = self._start = self._start or (now, step)
+        # Ever rarer, so that the events of a run of weeks stay small.
+        self._next_progress = now + min(10.0, max(0.2, (now - began) / 300))
+        plain = now >= self._next_plain_line
+        if plain or milestone:
+            self._next_plain_line = now + min(300.0, max(5.0, (now - began) / 10))
+        details = []
+        if latest:
+            details = [f"loss {latest['train/loss']:.4f}", f"{latest['perf/samples_per_s']:,.0f} samples/s"]
+        if milestone and "val/loss" in latest:
+            details.insert(1, f"val loss {latest['val/loss']:.4f}")
+        self._events.emit(
+            "progress",
+            label="step",
+            done=step,
+            total=self._steps,
+            detail="  ".join(details),
+            seconds_left=(now - began) / (step - first_step) * (self._steps - step)
+            if step > first_step
+            else None,
+            keep=milestone,
+            plain=plain,
+        )

@@ -1,0 +1,70 @@
+"""Seeds for the model and for the data, which must not disturb each other."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from hydraspeed.train.order import Sample, derive_seed
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Generator:
+    seed: Callable[[int], object]
+    save: Callable[[], Any]
+    restore: Callable[[Any], object]
+    same: Callable[[Any, Any], bool]
+
+
+_GENERATORS = (
+    _Generator(torch.default_generator.manual_seed, torch.get_rng_state, torch.set_rng_state, torch.equal),
+    _Generator(random.seed, random.getstate, random.setstate, tuple.__eq__),
+    _Generator(
+        np.random.seed,
+        np.random.get_state,
+        np.random.set_state,
+        lambda first, second: first[2:] == second[2:] and first[1].tobytes() == second[1].tobytes(),
+    ),
+)
+
+
+def seed_everything(seed: int, device: torch.device) -> None:
+    for generator in _GENERATORS:
+        generator.seed(seed % 2**32)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+class SeededReader:
+    """Reads each sample under a seed of its own, and leaves the generators as it found them.
+
+    Seeding all three generators costs more than most samples do. So only those that the data set has been
+    seen to draw from are seeded, and a read that turns out to draw from another is done again.
+    """
+
+    def __init__(self, seed: int, split: str) -> None:
+        self._salt = (seed, split)
+        self._drawn: list[_Generator] = []
+
+    def read(self, work: Callable[[Callable[[Sample], None]], T]) -> T:
+        """Call `work` with the function that it is to call before each sample."""
+        while True:
+            states = [generator.save() for generator in _GENERATORS]
+            result = work(self._seed)
+            known = len(self._drawn)
+            for generator, state in zip(_GENERATORS, states, strict=True):
+                if generator not in self._drawn and not generator.same(state, generator.save()):
+                    self._drawn.append(generator)
+                if generator in self._drawn:
+                    generator.restore(state)
+            if len(self._drawn) == known:
+                return result
+
+    def _seed(self, sample: Sample) -> None:
+        for generator in self._drawn:
+            generator.seed(derive_seed(*self._salt, *sample, _GENERATORS.index(generator)))

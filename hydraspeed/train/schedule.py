@@ -1,0 +1,14 @@
+"""The learning rate as a function of the step alone, so that it needs no state to resume."""
+
+import math
+
+from hydraspeed.config.schema import ScheduleSettings
+
+
+def rate_factor(schedule: ScheduleSettings, step: int, steps: int) -> float:
+    """What the configured rate is multiplied by in `step`, which counts from 1."""
+    if step <= schedule.warmup_steps:
+        return step / schedule.warmup_steps
+    progress = (step - 1 - schedule.warmup_steps) / (steps - schedule.warmup_steps)
+    height = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}
+    return schedule.final_ratio + (1 - schedule.final_ratio) * height[schedule.shape]

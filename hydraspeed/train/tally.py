@@ -1,0 +1,69 @@
+"""Named sums over all ranks, and the counts that divide them."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from hydraspeed.comm.team import Team
+from hydraspeed.errors import ConfigError, suggest
+from hydraspeed.train.batches import MicroBatch
+
+
+class Tally:
+    """Ranks need not know the same names. New ones cost one extra message, once."""
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._names: list[str] = []
+
+    def add_up(self, values: Mapping[str, float], *riders: float) -> tuple[dict[str, float], list[float]]:
+        """The sums by name, and the sums of `riders`, which travel in the same message."""
+        has_new_names = not values.keys() <= set(self._names)
+        own = [has_new_names, *riders, *(values.get(name, 0.0) for name in self._names)]
+        ranks_with_new_names, *sums = self._team.sum(own)
+        if ranks_with_new_names:
+            self._names = sorted(set(self._names).union(*self._team.gather(list(values))))
+            return self.add_up(values, *riders)
+        return dict(zip(self._names, sums[len(riders) :], strict=True)), sums[: len(riders)]
+
+
+def local_counts(micro_batches: Sequence[MicroBatch]) -> dict[str, float]:
+    totals: dict[str, float] = defaultdict(float)
+    for micro_batch in micro_batches:
+        for name, count in micro_batch.counts.items():
+            totals[name] += count
+    return totals
+
+
+@dataclass(frozen=True)
+class Counts:
+    """The items behind each sum, over all micro-batches and ranks."""
+
+    by_name: Mapping[str, float]
+    samples: float
+
+    def share(self, name: str) -> float:
+        """What turns a sum into a mean. A loss without items is 0."""
+        count = self.by_name.get(name, self.samples)
+        return 1 / count if count else 0.0
+
+    def means(self, sums: Mapping[str, float]) -> dict[str, float]:
+        return {name: total * self.share(name) if self.share(name) else 0.0 for name, total in sums.items()}
+
+
+def weighted_total(means: Mapping[str, float], weights: Mapping[str, float]) -> float:
+    return sum(mean * weights.get(name, 1.0) for name, mean in means.items())
+
+
+def require_known_names(counts: Counts, weights: Mapping[str, float], losses: Mapping[str, float]) -> None:
+    """A misspelt name would silently fall back to the default, and give another gradient."""
+    for name in weights:
+        if name not in losses and name not in counts.by_name:
+            raise ConfigError(
+                f"backward.loss_weights.{name}: the task has no such loss. {suggest(name, losses)}"
+            )
+    for name, count in counts.by_name.items():
+        if count and name not in losses:
+            raise ConfigError(
+                f"task: counts() names '{name}', but losses() does not. {suggest(name, losses)}"
+            )

@@ -1,0 +1,60 @@
+"""A task made ready on one rank: its data sets, and engines for its model."""
+
+from functools import cached_property
+
+from torch import nn
+from torch.optim import Optimizer
+
+from hydraspeed.comm.team import Team
+from hydraspeed.config.schema import Settings
+from hydraspeed.config.target import build
+from hydraspeed.engine.blocks import recompute
+from hydraspeed.engine.engine import Engine
+from hydraspeed.engine.optimizers import fuse
+from hydraspeed.errors import ConfigError
+from hydraspeed.tasks.protocol import Task
+from hydraspeed.train.batches import Batches
+from hydraspeed.train.randomness import seed_everything
+
+
+class Workload:
+    def __init__(self, settings: Settings, team: Team) -> None:
+        self.team = team
+        self._key = (settings.task, settings.seed)
+        self._seed = settings.seed
+        # Each node's first rank goes first, so that a cache is written once and read by the others.
+        if team.local_rank:
+            team.barrier()
+        seed_everything(self._seed, team.device)
+        self.task = Task(settings.task)
+        training, validation = self.task.build_dataset("train"), self.task.build_dataset("val")
+        if not team.local_rank:
+            team.barrier()
+        assert training is not None
+        self.training = Batches(self.task, training, self._seed, "train")
+        self.validation = None if validation is None else Batches(self.task, validation, self._seed, "val")
+        lengths = team.gather((len(training), 0 if validation is None else len(validation)))
+        if len(set(lengths)) > 1:
+            raise ConfigError(
+                f"task: every rank must build the same data sets, but their lengths are {lengths}."
+            )
+
+    def serves(self, settings: Settings) -> bool:
+        return self._key == (settings.task, settings.seed)
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The untrained model that the next engine will get."""
+        seed_everything(self._seed, self.team.device)
+        return self.task.build_model()
+
+    def build_engine(self, settings: Settings) -> Engine:
+        model = self.model.to(self.team.device)
+        del self.model
+        if settings.backward.recompute:
+            recompute(model, self.task.blocks(model))
+        optimizer = build("optim", settings.optim, self.task.parameter_groups(model))
+        if not isinstance(optimizer, Optimizer):
+            raise ConfigError(f"optim._target_: {settings.optim['_target_']} is not a torch.optim.Optimizer.")
+        fuse(optimizer)
+        return Engine(model, optimizer, self.team, settings.for_engine())
