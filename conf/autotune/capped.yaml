@@ -7,4 +7,6 @@ hydra:
   mode: MULTIRUN
 
 autotune:
-  search: gridn  sizes: cappedn  count: 3
+  search: grid
+  sizes: capped
+  count: 3

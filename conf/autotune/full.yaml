@@ -7,4 +7,7 @@ hydra:
   mode: MULTIRUN
 
 autotune:
-  search: fastn  prune: truen  sweep:n    - backward.recompute=false,true
+  search: fast
+  prune: true
+  sweep:
+    - backward.recompute=false,true

@@ -103,6 +103,7 @@ class Search:
             candidate = within_stride[-1] if within_stride else above[0]
             reached = candidate.mbs
             if self._try(candidate) and previous and self._is_level(previous[-1], candidate):
+                evidence.skip(sizes[sizes.index(candidate) :], f"the speed had levelled off by mbs {reached}")
                 return
 
     def _is_level(self, lower: Candidate, upper: Candidate) -> bool:

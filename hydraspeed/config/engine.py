@@ -29,12 +29,31 @@ class CommSettings(Section):
 
 
 @dataclass(frozen=True)
+class LossScaleSettings:
+    """For fp16. The defaults are DeepSpeed's."""
+
+    initial: float = 2.0**16
+    dynamic: bool = True
+    # Good steps in a row after which the scale doubles.
+    window: int = 1000
+    # Overflows that it takes to halve the scale for the first time since it last grew.
+    hysteresis: int = 2
+    # Whether every good step restores that patience.
+    consecutive_hysteresis: bool = False
+    minimum: float = 1.0
+
+
+@dataclass(frozen=True)
 class EngineSettings:
     mbs: int = 1
     gas: int = 1
     clip_norm: float | None = 1.0
     comm: CommSettings = field(default_factory=CommSettings)
+    stage: int = 0
+    offload: bool = False
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    loss_scale: LossScaleSettings = LossScaleSettings()
 
     @property
     def wire_type(self) -> str:
-        return "fp32" if self.comm.dtype == "auto" else self.comm.dtype
+        return self.precision if self.comm.dtype == "auto" else self.comm.dtype

@@ -77,9 +77,9 @@ class Attempt:
             finally:
                 self._gave_up = not result.done()
                 while not result.done():
-                    self._kill_all()
+                    self._kill_groups()
                     wait([result], _POLL_S)
-                self._kill_all()
+                self._kill_groups()
         ending = self._explain(result.result())
         if ending.status == "failed" or self._gave_up:
             self._node.raise_flag(self._failed_flag)
@@ -90,6 +90,8 @@ class Attempt:
         kill_at, forwarded = None, 0
         while not wait([result], _POLL_S).done:
             self._find_ranks()
+            # Workers hold copies of their rank's sockets, so until they go its peers cannot see that it has.
+            self._kill_groups(orphans_only=True)
             if self._stop.signal:
                 if self._stop.interrupts > 1 or not all(pulse.stops_by_itself for pulse in self._pulses):
                     self._verdict = Ending("stopped", signal=self._stop.signal)
@@ -127,13 +129,13 @@ class Attempt:
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
-    def _kill_all(self) -> None:
+    def _kill_groups(self, orphans_only: bool = False) -> None:
         """Each rank leads a process group, which holds its loader's workers too."""
         self._find_ranks()
         for worker in self._agent.get_worker_group().workers:
             process = self._processes.get(worker.local_rank)
             reused = psutil.pid_exists(worker.id or 0) and not (process and process.is_running())
-            if worker.id is not None and not reused:
+            if worker.id is not None and not reused and not (orphans_only and _is_alive(process)):
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(worker.id, signal.SIGKILL)
 

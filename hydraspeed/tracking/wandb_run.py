@@ -28,11 +28,6 @@ class WandbRun:
         self._exit_code = 0
 
     def __enter__(self) -> Self:
-        if self._mode != "disabled":
-            # Imported here and not on the thread, where a loader's fork could catch it half done.
-            import wandb  # noqa: F401
-
-            self._thread.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: object, trace: TracebackType | None) -> None:
@@ -46,7 +41,12 @@ class WandbRun:
                 )
 
     def do(self, action: Action) -> None:
-        """Have `action` called with the run, in turn."""
+        """Have `action` called with the run, in turn. The first call starts the run."""
+        if self._mode != "disabled" and self._thread.ident is None:
+            # Imported here and not on the thread, where it would slow the steps that are being timed.
+            import wandb  # noqa: F401
+
+            self._thread.start()
         if self._thread.is_alive():
             self._actions.put(action)
 

@@ -74,7 +74,6 @@ def _run_steps(
     # The data's position, the rate and the random state all follow from the step, so little else is saved.
     position = {"dataset_length": workload.training.length}
     _require_same_data(checkpoints.resume(), position)
-    log.rewind(engine.global_steps)
     if engine.global_steps:
         rank.events.note(f"Resuming after step {engine.global_steps}.")
 
@@ -85,6 +84,8 @@ def _run_steps(
     order = Order(workload.training.length, settings.seed)
     requests = (training_requests(order, plan, team.rank, step) for step in steps)
     batches = workload.training.load(requests, settings.data.workers, engine.device)
+    # Only now may W&B start: a worker that is forked while it does would hold its pipes open, and block it.
+    log.rewind(engine.global_steps)
     rank.pulse.stops_by_itself = True
     for step in steps:
         last = step == trainer.steps

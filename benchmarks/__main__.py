@@ -1,0 +1,14 @@
+"""`make bench` runs every benchmark, and `make bench ARGS="autotune checkpoint"` just those."""
+
+import subprocess
+import sys
+
+NAMES = ("step_time", "wire_bytes", "autotune", "checkpoint")
+
+unknown = set(sys.argv[1:]) - set(NAMES)
+if unknown:
+    sys.exit(f"No such benchmark: {', '.join(unknown)}. Choices: {', '.join(NAMES)}")
+statuses = [
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode for name in sys.argv[1:] or NAMES
+]
+sys.exit(any(statuses))

@@ -1,0 +1,166 @@
+"""What tuning costs, and how good its winners are.
+
+python -m benchmarks.autotune [cost] [quality] [cache]
+"""
+
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+if not __package__:
+    sys.path[0] = str(Path(__file__).parents[1])
+
+import hydra
+
+from benchmarks import contenders, harness
+from hydraspeed.autotune.candidates import balanced_candidates
+from hydraspeed.cli.compose import CONF, settings_from
+from hydraspeed.comm.team import join
+from hydraspeed.files import read_json, read_lines
+from hydraspeed.train.batches import training_requests
+from hydraspeed.train.order import Order
+from hydraspeed.train.step import Stepper
+from hydraspeed.train.workload import Workload
+
+OWN_CONF = Path(__file__).parent / "conf"
+# Each task with its global batch, on two ranks.
+TASKS = {"lm": 32, "word2vec": 128, "crowded": 1024}
+
+
+def seconds_of(command: list[str], scratch: Path) -> float:
+    variables = os.environ | harness.ENVIRONMENT | {"XDG_CACHE_HOME": str(scratch), "WANDB_MODE": "offline"}
+    began = time.perf_counter()
+    subprocess.run(command, env=variables, cwd=scratch, check=True, capture_output=True, timeout=3600)
+    return time.perf_counter() - began
+
+
+def train(scratch: Path, *overrides: str) -> tuple[float, Path]:
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    command = [sys.executable, "-m", "hydraspeed", "--config-dir", str(OWN_CONF), "launch.ranks_per_node=2"]
+    return seconds_of([*command, *overrides, f"output_dir={folder}"], scratch), folder
+
+
+def trials_run(folder: Path) -> int:
+    return sum(line["status"] != "skipped" for line in read_lines(folder / "trials.jsonl"))
+
+
+def cost(scratch: Path) -> None:
+    small, colds, sweeps = ["task=small", "batch.size=32"], [], []
+    for _ in range(3):
+        colds.append(train(scratch, *small, "trainer.steps=5")[0])
+        seconds, folder = train(scratch, *small, "autotune=grid")
+        sweeps.append(seconds)
+    harness.say(f"A sweep of {trials_run(folder)} trials takes {statistics.median(sweeps):.1f} s. Against")
+    label = f"one cold launch of 5 steps ({statistics.median(colds):.1f} s)"
+    harness.report(label, [sweep / cold for sweep, cold in zip(sweeps, colds, strict=True)], at_most=2)
+    if not contenders.HAS_DEEPSPEED:
+        harness.say("  DeepSpeed's tuner: skipped, because it is not installed")
+        return
+    seconds, launches = deepspeed_tuner(scratch)
+    label = f"DeepSpeed's tuner ({seconds:.0f} s for {launches} launches)"
+    harness.report(label, [sweep / seconds for sweep in sweeps], at_most=0.1)
+
+
+def deepspeed_tuner(scratch: Path) -> tuple[float, int]:
+    tuning = {
+        "enabled": True,
+        "fast": True,
+        "max_train_batch_size": 32,
+        "max_train_micro_batch_size_per_gpu": 16,
+    }
+    tuning["arg_mappings"] = {
+        "train_micro_batch_size_per_gpu": "--mbs",
+        "gradient_accumulation_steps": "--gas",
+    }
+    config = {
+        "train_micro_batch_size_per_gpu": "auto",
+        "zero_optimization": {"stage": 0},
+        "autotuning": tuning,
+    }
+    (scratch / "config.json").write_text(json.dumps(config))
+    script = [str(Path(__file__).with_name("deepspeed_script.py")), "--deepspeed_config", "config.json"]
+    launcher = [
+        str(Path(sys.executable).with_name("deepspeed")),
+        "--autotuning=tune",
+        "--num_nodes=1",
+        "--num_gpus=2",
+    ]
+    seconds = seconds_of([*launcher, *script], scratch)
+    if not list(scratch.glob("autotuning_results/*/metrics.json")):
+        raise RuntimeError("DeepSpeed's tuner measured nothing.")
+    return seconds, len(list(scratch.glob("autotuning_results/*/exp.json")))
+
+
+def quality(scratch: Path) -> None:
+    for task, size in TASKS.items():
+        overrides = [f"task={task}", f"batch.size={size}"]
+        folders = {search: train(scratch, *overrides, f"autotune={search}")[1] for search in ("grid", "fast")}
+        winners = {
+            search: read_json(folder / "summary.json")["best"]["mbs"] for search, folder in folders.items()
+        }
+        harness.launch(
+            "benchmarks.autotune",
+            str(scratch / "speeds.json"),
+            json.dumps(list(winners.values())),
+            *overrides,
+        )
+        speeds = {int(mbs): speed for mbs, speed in read_json(scratch / "speeds.json").items()}
+        best = max(speeds, key=speeds.__getitem__)
+        harness.say(f"{task}, {size // 2} samples a rank: in long runs, mbs {best} is fastest. Against it")
+        for search, mbs in winners.items():
+            label = f"{search}'s winner, mbs {mbs}, after {trials_run(folders[search])} trials"
+            harness.report(label, [speeds[mbs] / speeds[best]], at_least=0.95)
+
+
+def exhaustive(out: Path, winners: list[int], overrides: list[str]) -> None:
+    """Whole steps of every size in turns, without the tuner. All that come near the best then run long."""
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        config = hydra.compose(
+            "config", [*overrides, f"hydra.searchpath=[file://{OWN_CONF}]", "output_dir=unused"]
+        )
+    settings, team = settings_from(config), join()
+    workload, size = Workload(settings, team), settings.batch.size
+    stepper = Stepper(workload.task, workload.build_engine(settings), team, settings.backward)
+    order = Order(workload.training.length, 0)
+
+    def step(mbs: int, number: int) -> None:
+        plan = settings.with_batch(size, mbs).batch.plan(team.size)
+        stepper.run(workload.training[training_requests(order, plan, team.rank, number)])
+
+    sizes, speeds = [each.mbs for each in balanced_candidates(size, team.size)], {}
+    for rounds in (3, 40):
+        times: dict[int, list[float]] = {mbs: [] for mbs in sizes}
+        for number in range(1, rounds + 1):
+            for mbs in random.Random(number).sample(sizes, len(sizes)):
+                times[mbs].append(harness.timed(partial(step, mbs, number)))
+        speeds = {mbs: size / statistics.median(each) for mbs, each in times.items()}
+        sizes = [mbs for mbs in sizes if speeds[mbs] > 0.85 * max(speeds.values()) or mbs in winners]
+    if team.rank == 0:
+        out.write_text(json.dumps(speeds))
+
+
+def cache(scratch: Path) -> None:
+    short = ["trainer.steps=2", "trainer.eval_samples=0", "task=word2vec"]
+    mbs = read_json(train(scratch, *short, "batch.mbs=auto")[1] / "summary.json")["mbs"]
+    extra = [
+        train(scratch, *short, "batch.mbs=auto")[0] - train(scratch, *short, f"batch.mbs={mbs}")[0]
+        for _ in range(3)
+    ]
+    harness.say("A cached batch.mbs=auto, against a fixed size")
+    harness.report("seconds added", extra, at_most=1)
+
+
+if __name__ == "__main__":
+    if harness.is_rank():
+        exhaustive(Path(sys.argv[1]), json.loads(sys.argv[2]), sys.argv[3:])
+    else:
+        for part in sys.argv[1:] or ("cost", "quality", "cache"):
+            with tempfile.TemporaryDirectory() as scratch:
+                {"cost": cost, "quality": quality, "cache": cache}[part](Path(scratch))

@@ -1,0 +1,91 @@
+"""Step time against DistributedDataParallel and DeepSpeed, on two ranks, in interleaved rounds.
+
+python -m benchmarks.step_time [CASE ...]
+"""
+
+import math
+import random
+import statistics
+import sys
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+if not __package__:
+    sys.path[0] = str(Path(__file__).parents[1])
+
+from benchmarks import contenders, harness
+from benchmarks.contenders import ddp, plain, through_engine
+
+ours, deepspeed = partial(through_engine, "hydraspeed"), partial(through_engine, "deepspeed")
+
+
+@dataclass(frozen=True)
+class Case:
+    ours: Any
+    # For each peer, the speed ratio that is the target, and its settings. The fastest of those counts.
+    peers: dict[str, tuple[float | None, list[Any]]]
+    slow_link: bool = False
+    rounds: int = 30
+
+
+CASES = {
+    "stage0": Case(
+        ours,
+        {
+            "DistributedDataParallel": (1.0, [partial(ddp, bucket_mb=size) for size in (4, 25)]),
+            "DeepSpeed": (1.05, [deepspeed]),
+            "no exchange at all": (None, [plain]),
+        },
+    ),
+}
+
+
+def run(name: str, case: Case, device: Any) -> None:
+    builders = {("hydraspeed", 0): case.ours} | {
+        (peer, number): build
+        for peer, (_, settings) in case.peers.items()
+        for number, build in enumerate(settings)
+        if contenders.HAS_DEEPSPEED or "DeepSpeed" not in peer
+    }
+    steps = {key: build(harness.transformer(device)) for key, build in builders.items()}
+    times: dict[Any, list[float]] = {key: [] for key in steps}
+    losses = {}
+    for number in range(-3, case.rounds):
+        batches = [harness.tokens(2 * (number + 3) + offset, device) for offset in (0, 1)]
+        for key in random.Random(number).sample(list(steps), len(steps)):
+            # The untimed step brings this contender's memory back into the caches, as in real training.
+            losses[key] = steps[key](batches[0]).item()
+            seconds = harness.timed(partial(steps[key], batches[1]))
+            times[key] += [seconds] * (number >= 0)
+
+    own = times["hydraspeed", 0]
+    link = "1 Gbit/s" if case.slow_link else "loopback"
+    harness.say(f"{name}, on {device.type}, {link}: {1e3 * statistics.median(own):.0f} ms. Speed against")
+    for peer, (target, _) in case.peers.items():
+        keys = [key for key in steps if key[0] == peer]
+        if not keys:
+            harness.say(f"  {peer}: skipped, because it is not installed")
+            continue
+        best = min(keys, key=lambda key: statistics.median(times[key]))
+        if target and not math.isclose(losses[best], losses["hydraspeed", 0], rel_tol=2e-3):
+            raise AssertionError(f"{peer} did not train the same: {losses}")
+        label = f"{peer} ({1e3 * statistics.median(times[best]):.0f} ms)"
+        harness.report(label, [theirs / mine for theirs, mine in zip(times[best], own, strict=True)], target)
+
+
+def main() -> None:
+    names = sys.argv[1:] or list(CASES)
+    if harness.is_rank():
+        device = harness.join()
+        for name in names:
+            run(name, CASES[name], device)
+        return
+    for slow_link in (False, True):
+        if chosen := [name for name in names if CASES[name].slow_link == slow_link]:
+            harness.launch("benchmarks.step_time", *chosen, slow_link=slow_link)
+
+
+if __name__ == "__main__":
+    main()

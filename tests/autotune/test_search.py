@@ -1,0 +1,120 @@
+"""The pure search, held against trying everything."""
+
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hydraspeed.autotune.candidates import balanced_candidates
+from hydraspeed.autotune.evidence import Evidence, Result
+from hydraspeed.autotune.search import Lane, Rules, Search
+
+
+class Machine:
+    """A pass costs a fixed time, a time for each sample, and more once it falls out of the cache."""
+
+    def __init__(self, overhead=1.0, crowding=0.0, limit=math.inf, disturbed=None):
+        self.overhead, self.crowding, self.limit, self.disturbed = overhead, crowding, limit, disturbed
+        self.calls = []
+
+    def speed(self, candidate):
+        size = candidate.batch_size / candidate.gas
+        return size / (self.overhead + size + self.crowding * size**2)
+
+    def memory(self, candidate):
+        return 100 + 10 * candidate.mbs
+
+    def __call__(self, candidate, rehearse):
+        self.calls.append(candidate)
+        if self.memory(candidate) > self.limit:
+            return Result("oom", "too large")
+        slowdown = 3 if len(self.calls) == self.disturbed else 1
+        return Result("ok", None, self.speed(candidate) / slowdown, self.memory(candidate))
+
+    def best(self, candidates):
+        fitting = [each for each in candidates if self.memory(each) <= self.limit]
+        close = [each for each in fitting if self.speed(each) >= 0.98 * max(map(self.speed, fitting))]
+        return min(close, key=self.memory, default=None)
+
+
+def search(measure, lanes, **rules):
+    evidence = Evidence(measure)
+    winner = Search(lanes, Rules(**rules), evidence).run()
+    verdicts = {each: evidence.verdict(each) for lane in lanes for each in lane.candidates}
+    assert all(verdict.reason for verdict in verdicts.values() if verdict.status != "ok")
+    return winner, verdicts
+
+
+overheads = st.floats(-2, 3).map(lambda exponent: 10**exponent)
+crowdings = st.just(0.0) | st.floats(-4, 0).map(lambda exponent: 10**exponent)
+
+
+@settings(max_examples=300)
+@given(st.integers(1, 512), overheads, crowdings, st.data())
+def test_grid_picks_what_trying_everything_would_at_any_limit(share, overhead, crowding, data):
+    candidates = balanced_candidates(share, 1)
+    machine = Machine(overhead, crowding, limit=100 + 10 * data.draw(st.integers(0, share)))
+    winner, verdicts = search(machine, [Lane(candidates)], exhaustive=True, memory_limit_mb=machine.limit)
+    assert winner == machine.best(candidates)
+    assert sum(verdict.status == "oom" for verdict in verdicts.values()) <= 1
+
+
+@settings(max_examples=500)
+@given(overheads, crowdings, st.integers(1, 600), st.booleans(), st.none() | st.integers(1, 25))
+def test_fast_comes_close_in_twelve_trials(overhead, crowding, fits, predictable, disturbed):
+    candidates = balanced_candidates(512, 1)
+    machine = Machine(overhead, crowding, 100 + 10 * fits, disturbed)
+    limit = machine.limit if predictable else math.inf
+    winner, _ = search(machine, [Lane(candidates)], exhaustive=False, memory_limit_mb=limit)
+    fastest = max(machine.speed(each) for each in candidates if each.mbs <= fits)
+    assert len(set(machine.calls)) <= 12
+    assert machine.speed(winner) >= 0.95 * fastest
+    assert (
+        not predictable or max(map(machine.memory, machine.calls[2:]), default=0) <= 1.05 * machine.limit + 40
+    )
+
+
+@settings(max_examples=300)
+@given(st.integers(2, 100), overheads, crowdings, st.integers(1, 30))
+def test_one_disturbed_measurement_does_not_pick_the_winner(share, overhead, crowding, disturbed):
+    candidates, machine = balanced_candidates(share, 1), Machine(overhead, crowding, disturbed=disturbed)
+    winner, _ = search(machine, [Lane(candidates)], exhaustive=True)
+    assert machine.speed(winner) >= 0.98 * max(map(machine.speed, candidates))
+
+
+def test_fast_stops_on_a_plateau():
+    machine = Machine(overhead=0.05)
+    search(machine, [Lane(balanced_candidates(512, 1))], exhaustive=False)
+    assert max(each.mbs for each in machine.calls) <= 16
+
+
+@pytest.mark.parametrize("exhaustive", [True, False])
+def test_a_winner_that_fails_its_rehearsal_gives_way(exhaustive):
+    machine = Machine(overhead=100)
+
+    def measure(candidate, rehearse):
+        return (
+            Result("oom", "in validation") if rehearse and candidate.mbs > 4 else machine(candidate, rehearse)
+        )
+
+    assert search(measure, [Lane(balanced_candidates(12, 1))], exhaustive=exhaustive)[0].mbs == 4
+
+
+@pytest.mark.parametrize("exhaustive", [True, False])
+def test_a_fault_common_to_all_trials_ends_the_search_early(exhaustive):
+    def broken(candidate, rehearse):
+        return Result("failed", f"shape {candidate.mbs} is wrong")
+
+    winner, verdicts = search(broken, [Lane(balanced_candidates(512, 1))], exhaustive=exhaustive)
+    assert winner is None
+    assert sum(verdict.status == "failed" for verdict in verdicts.values()) == 3
+
+
+@pytest.mark.parametrize(("fits", "tried"), [(math.inf, set()), (4, {6, 12})])
+def test_a_thrifty_variant_runs_only_where_memory_was_the_limit(fits, tried):
+    plain, thrifty = Machine(100, limit=100 + 10 * fits), Machine(130)
+    lanes = [Lane(balanced_candidates(12, 1)), Lane(balanced_candidates(12, 1, variant=1), outrun_by=(0,))]
+    winner, _ = search(lambda each, flag: (plain, thrifty)[each.variant](each, flag), lanes, exhaustive=False)
+    assert {each.mbs for each in thrifty.calls} == tried
+    assert (winner.mbs, winner.variant) == (12, int(bool(tried)))

@@ -1,0 +1,11 @@
+_target_: tests.toy.Toy
+samples: 50
+val_samples: 7
+dropout: 0.0
+batch_norm: false
+noisy: false
+fault: null
+when: {}
+mb_per_sample: 0
+seconds: null
+trace: null

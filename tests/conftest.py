@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+from tests.ranks import Ranks
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=100, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _sandbox(tmp_path_factory):
+    """No test touches the user's W&B account or caches."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("WANDB_")]:
+            patch.delenv(name)
+        for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "XDG_CACHE_HOME"):
+            patch.setenv(name, str(home / name))
+        patch.setenv("NETRC", str(home / "netrc"))
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("WANDB_MODE", "disabled")
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="session")
+def ranks(_sandbox):
+    """`ranks(n)` is the warm group of that size."""
+    groups = {}
+    yield lambda size, per_node=None: groups.setdefault((size, per_node), Ranks(size, per_node))
+    for group in groups.values():
+        group.close()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

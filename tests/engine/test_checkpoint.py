@@ -1,0 +1,166 @@
+"""save_checkpoint and load_checkpoint."""
+
+import argparse
+import json
+import math
+import pickle
+import random
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hydraspeed.engine.checkpoint.format import fingerprint
+from hydraspeed.engine.checkpoint.parts import Part
+from hydraspeed.engine.checkpoint.reader import Checkpoint
+from hydraspeed.errors import CheckpointError, ConfigError, TrainingError
+from tests.engine import test_sparse
+from tests.engine.oracle import STAGES, TwoHeads, build, inputs
+from tests.engine.test_backward import TiedAndFrozen, head_on_no_rank, summed
+
+adam = partial(torch.optim.AdamW, lr=0.01, eps=1e-4)
+
+
+def same_on_every_rank(engine, step, rank, micro):
+    # The second head joins late, so at first it has no optimizer state.
+    (summed if step >= 3 or not isinstance(engine.module, TwoHeads) else head_on_no_rank)(engine, step, 0, 0)
+
+
+def work(steps, script=same_on_every_rank, load=None, save=None, **options):
+    engine = build(**{"make_optimizer": adam, "seed": 0 if load is None else 7, **options})
+    engine.lr_scheduler = torch.optim.lr_scheduler.MultiStepLR(engine.optimizer, [1, 4], 0.5)
+    if load:
+        engine.load_checkpoint(load)
+    for step in range(engine.global_steps, steps):
+        script(engine, step, dist.get_rank(), 0)
+        engine.step()
+    if save:
+        engine.save_checkpoint(save)
+    return engine.full_state_dict()
+
+
+@pytest.mark.parametrize("model_class", [TwoHeads, TiedAndFrozen])
+@pytest.mark.parametrize("saved_at", STAGES)
+def test_loads_at_any_stage_and_rank_count(ranks, tmp_path, saved_at, model_class):
+    expected = ranks(2).run(work, 6, stage=saved_at, model_class=model_class)[0]
+    ranks(2).run(work, 3, save=tmp_path, stage=saved_at, model_class=model_class)
+    for stage in STAGES:
+        for size in (1, 2, 3):
+            tolerance = 0 if (size, stage) == (2, saved_at) else 1e-5
+            resumed = ranks(size).run(work, 6, load=tmp_path, stage=stage, model_class=model_class)[-1]
+            torch.testing.assert_close(resumed, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("optimizer", [*test_sparse.OPTIMIZERS, "sparse_adam"])
+def test_sparse_optimizers_resume(ranks, tmp_path, optimizer):
+    make = test_sparse.OPTIMIZERS.get(optimizer, lambda parameters: torch.optim.SparseAdam(list(parameters)))
+    options = {"script": test_sparse.script, "model_class": test_sparse.Tables, "make_optimizer": make}
+    ranks(2).run(work, 2, save=tmp_path, **options)
+    resumed, unbroken = (
+        ranks(2).run(work, 4, load=tmp_path, **options)[0],
+        ranks(2).run(work, 4, **options)[0],
+    )
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+def test_tags_client_state_and_each_ranks_randomness(ranks, tmp_path):
+    def draw():
+        return torch.rand(1).item(), random.gauss(0, 1), np.random.randn()
+
+    def check():
+        engine = build(seed=dist.get_rank())
+        with pytest.warns(UserWarning, match="no checkpoint was loaded"):
+            assert engine.load_checkpoint(tmp_path) == (None, None)
+        client = {"epoch": 3, "args": argparse.Namespace(lr=0.1)}
+        draw()
+        engine.save_checkpoint(tmp_path, "first", client_state=client)
+        expected = draw()
+        engine.save_checkpoint(tmp_path, 5, save_latest=False)
+        assert engine.load_checkpoint(tmp_path) == (str(tmp_path / "first"), client)
+        assert draw() == expected
+        assert engine.load_checkpoint(tmp_path, tag=5) == (str(tmp_path / "5"), {})
+        return expected
+
+    first, second = ranks(2).run(check)
+    assert first[0] != second[0]
+
+
+def test_a_background_save_holds_the_state_of_its_moment(ranks, tmp_path):
+    def check():
+        engine = build()
+        before = engine.full_state_dict()
+        engine.save_checkpoint(tmp_path, background=True)
+        summed(engine, 0, dist.get_rank(), 0)
+        engine.step()
+        engine.load_checkpoint(tmp_path)
+        return before, engine.full_state_dict()
+
+    torch.testing.assert_close(*ranks(2).run(check)[1], rtol=0, atol=0)
+
+
+def test_what_cannot_be_right_is_refused(ranks, tmp_path):
+    def check():
+        engine = build(gas=2)
+        with pytest.raises(ConfigError, match="PosixPath"):
+            engine.save_checkpoint(tmp_path, client_state={"where": tmp_path})
+        engine.save_checkpoint(tmp_path)
+        engine.backward(sum(engine(inputs(0, 0))))
+        engine.step()
+        with pytest.raises(TrainingError, match="mid-step"):
+            engine.save_checkpoint(tmp_path)
+        with pytest.raises(ConfigError, match="another model"):
+            build(TiedAndFrozen).load_checkpoint(tmp_path)
+        with pytest.raises(ConfigError, match="holds SGD"):
+            build(make_optimizer=adam).load_checkpoint(tmp_path)
+        with pytest.raises(CheckpointError, match="no checkpoint"):
+            engine.load_checkpoint(tmp_path, "absent")
+
+    ranks(2).run(check)
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.mark.parametrize("name", [".metadata", "values.pt"])
+def test_loading_runs_no_code_from_the_file(ranks, tmp_path, name):
+    ranks(1).run(work, 1, save=tmp_path)
+    folder, payload = tmp_path / "global_step1", Payload(tmp_path / "ran")
+    if name == "values.pt":
+        torch.save(payload, folder / name)
+    else:
+        (folder / name).write_bytes(pickle.dumps(payload))
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["files"][name] = fingerprint(folder / name)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(CheckpointError, match="not safe"):
+        Checkpoint(folder)
+    assert not payload.path.exists()
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"format": 99}')
+    with pytest.raises(ConfigError, match="format 99"):
+        Checkpoint(tmp_path)
+
+
+@given(st.lists(st.integers(1, 5), max_size=4), st.data())
+def test_boxes_cover_exactly_their_range(shape, data):
+    whole = torch.arange(math.prod(shape)).view(shape)
+    start = data.draw(st.integers(0, whole.numel()))
+    stop = data.draw(st.integers(start, whole.numel()))
+    part = Part(whole.shape).add_range(start, whole.flatten()[start:stop])
+    assert sum(view.numel() for view in part.views.values()) == stop - start
+    for corner, view in part.views.items():
+        assert torch.equal(
+            view, whole[tuple(slice(at, at + n) for at, n in zip(corner, view.shape, strict=True))]
+        )

@@ -1,0 +1,53 @@
+"""The CUDA and NCCL paths. NCCL refuses two ranks on one device, so gloo ranks share it."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from hydraspeed.comm.codec import WIRE_DTYPES, codec_for
+from hydraspeed.comm.exchange import ScaledExchange
+from hydraspeed.comm.link import Link
+from tests.commands import TOY, metrics, run, summary
+from tests.engine.oracle import TwoHeads, assert_identical, inputs, oracle, through_engine
+from tests.engine.test_backward import retained
+from tests.engine.test_wire import BOUNDS
+
+pytestmark = pytest.mark.gpu
+
+
+def on_gpu(engine, *where):
+    first, second = engine(inputs(*where).cuda())
+    engine.backward(first, retain_graph=True)
+    engine.backward(second)
+
+
+@pytest.mark.parametrize("wire", BOUNDS)
+def test_two_ranks_on_one_gpu_equal_the_oracle(ranks, wire):
+    def work():
+        state = through_engine(
+            on_gpu, model_class=lambda: TwoHeads().cuda(), gas=2, communication_data_type=wire
+        )
+        return {name: value.cpu() for name, value in state.items()}
+
+    states = ranks(2).run(work)
+    assert_identical(states)
+    torch.testing.assert_close(states[0], dict(oracle(retained, 2, gas=2)), rtol=0, atol=BOUNDS[wire] + 1e-5)
+
+
+@pytest.mark.parametrize("wire", BOUNDS)
+def test_the_exchange_on_nccl(ranks, wire):
+    def work():
+        values = torch.randn(1 << 20, device="cuda") * 1e-9
+        result = values.clone()
+        ScaledExchange(Link(dist.new_group(backend="nccl")), codec_for(WIRE_DTYPES[wire])).average(result, 0)
+        return float((result - values).norm() / values.norm())
+
+    assert ranks(1).run(work)[0] <= BOUNDS[wire]
+
+
+def test_training_and_resuming_on_every_gpu(tmp_path):
+    for steps in (3, 6):
+        outcome = run(*TOY, "comm=fp16", f"trainer.steps={steps}", f"output_dir={tmp_path}").ok()
+    assert "over NCCL" in outcome.output
+    assert summary(tmp_path)["world_size"] == torch.cuda.device_count()
+    assert [line["step"] for line in metrics(tmp_path)] == [1, 3, 6]

@@ -1,0 +1,151 @@
+"""Real launches, with ranks that really fail."""
+
+import os
+import random
+import signal
+import sys
+import time
+
+import pytest
+
+from tests.commands import TOY, Process, assert_same_run, here, metrics, on, run, summary, wait_for
+from tests.tracking.wandb_files import wandb_runs
+
+RUN = [*TOY, "task.dropout=0.2", "trainer.log_every=1", "checkpoint.every=3", "batch.size=8"]
+
+
+def test_an_error_on_rank_one_is_shown_once_and_nothing_is_left(tmp_path):
+    words = [*RUN, "task.fault=raise", "+task.when={rank:1,pass:5}", "data.workers=1", "wandb.mode=offline"]
+    outcome = run(*words, f"output_dir={tmp_path}")
+    assert outcome.status == 1
+    assert outcome.output.count("Rank 1 failed: KeyError: '<script>a typo</script>'") == 1
+    assert "in strike" in outcome.output
+    assert "Restarting" not in outcome.output
+    assert f"{tmp_path}/logs/rank-1.log" in outcome.output
+    assert f"output_dir={tmp_path}" in outcome.printed_command()
+    assert summary(tmp_path)["status"] == "failed"
+    assert [each.state for each in wandb_runs(tmp_path)] == ["failed"]
+
+
+def test_ctrl_c_saves_and_leaves_nothing(tmp_path):
+    with Process(*RUN, "trainer.steps=1000000", "checkpoint.every=null", f"output_dir={tmp_path}") as command:
+        wait_for(lambda: len(metrics(tmp_path)) > 3)
+        second = here(*RUN, "trainer.steps=1000000", f"output_dir={tmp_path}")
+        os.killpg(command.process.pid, signal.SIGINT)
+        outcome = command.finish()
+    assert (second.status, outcome.status) == (2, 130)
+    assert "Traceback" not in outcome.output
+    assert summary(tmp_path)["status"] == "stopped"
+    assert f"To resume after step {metrics(tmp_path)[-1]['step']}" in outcome.output
+
+
+def test_ctrl_c_while_the_ranks_are_starting(tmp_path):
+    with Process(*RUN, f"output_dir={tmp_path}") as command:
+        wait_for(lambda: (tmp_path / "logs" / "rank-1.log").exists())
+        os.killpg(command.process.pid, signal.SIGINT)
+        outcome = command.finish(timeout=10)
+    assert outcome.status == 130
+    assert "Traceback" not in outcome.output
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [("SIGKILL", "killed by SIGKILL"), pytest.param("hang", "no progress for 5 s", marks=pytest.mark.slow)],
+)
+def test_a_killed_or_hung_rank_restarts_from_the_last_checkpoint(ranks, tmp_path, fault, said):
+    words = [*RUN, "trainer.steps=12", "task.seconds=[0.05,0,0]"]
+    on(ranks(2), *words, f"output_dir={tmp_path}/unbroken").ok()
+    words += [
+        f"task.fault={fault}",
+        f"+task.when={{rank:1,pass:8,once:{tmp_path}/once}}",
+        "launch.timeout_s=5",
+    ]
+    outcome = here(*words, "wandb.mode=offline", f"output_dir={tmp_path}/run").ok()
+    assert said in outcome.output
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+    attempts = wandb_runs(tmp_path / "run")
+    assert len(attempts) == 2
+    assert attempts[0].id == attempts[1].id
+    resumed_after = int(outcome.output.partition("Resuming after step ")[2].partition(".")[0])
+    assert [row["step"] for row in attempts[1].history] == list(range(resumed_after + 1, 13))
+
+
+@pytest.mark.slow
+def test_restarts_are_limited_and_the_environment_reaches_the_ranks(tmp_path):
+    words = [*RUN, "task.fault=SIGKILL", "launch.max_restarts=1", "launch.ranks_per_node=1"]
+    outcome = here(*words, "launch.env.PYTHONVERBOSE=1", f"output_dir={tmp_path}")
+    assert outcome.status == 1
+    assert outcome.output.count("Restarting") == 1
+    assert "import 'torch'" in (tmp_path / "logs" / "rank-0.log").read_text()
+
+
+def test_out_of_memory_prints_the_command_with_the_next_smaller_mbs(ranks, tmp_path):
+    words = [
+        *RUN,
+        "batch.size=24",
+        "trainer.steps=6",
+        "task.fault=oom",
+        "+task.when={from_pass:5,from_size:12}",
+    ]
+    outcome = on(ranks(1), *words, "batch.mbs=12", "checkpoint.every=1", f"output_dir={tmp_path}")
+    assert outcome.status == 1
+    assert {"batch.size=24", "batch.mbs=8"} <= set(outcome.printed_command())
+    on(ranks(1), *outcome.printed_command()).ok()
+
+
+def test_out_of_memory_under_auto_goes_on_with_a_smaller_mbs(ranks, tmp_path):
+    words = [*RUN, "batch.mbs=auto", "trainer.steps=20", "task.seconds=[0.02,0,0]", "autotune.min_mbs=2"]
+    words += ["task.fault=oom", f"+task.when={{rank:1,from_pass:10,from_size:4,armed:{tmp_path}/armed}}"]
+    on(ranks(2), *words, "trainer.steps=1", f"output_dir={tmp_path}/tuning").ok()
+    (tmp_path / "armed").touch()
+    outcome = here(*words, f"output_dir={tmp_path}/run").ok()
+    assert "Going on with batch.mbs=2" in outcome.output
+    assert (summary(tmp_path / "run")["mbs"], summary(tmp_path / "run")["batch_size"]) == (2, 8)
+    assert [line["step"] for line in metrics(tmp_path / "run")] == list(range(1, 21))
+
+
+@pytest.mark.slow
+def test_a_multirun_survives_a_failing_job(tmp_path):
+    words = [*RUN, "trainer.steps=3", "wandb.mode=offline", "-m", "task.fault=null,raise,null"]
+    assert run(*words, f"output_dir={tmp_path}").status == 1
+    assert [summary(tmp_path / name)["status"] for name in "012"] == ["done", "failed", "done"]
+    runs = [each for name in "012" for each in wandb_runs(tmp_path / name)]
+    assert [each.state for each in runs] == ["finished", "failed", "finished"]
+    assert len({each.id for each in runs}) == 3
+
+
+def test_torchrun_joins_one_folder(tmp_path):
+    program = (
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--nproc-per-node=2",
+        "-m",
+        "hydraspeed",
+    )
+    outcome = run("train", *RUN, "trainer.steps=2", program=program, cwd=tmp_path).ok()
+    [folder] = tmp_path.glob("outputs/*/*")
+    assert summary(folder)["world_size"] == 2
+    assert outcome.output.count("Done:") == 1
+
+
+@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
+def test_sigkill_at_random_moments_changes_no_bit(ranks, tmp_path, kills):
+    """It saves at every step, so most kills land in a save. They hit the command and single ranks in turn."""
+    words = [*RUN, f"trainer.steps={40 * kills}", "checkpoint.every=1", "comm=fp16", "task.noisy=true"]
+    on(ranks(2), *words, "checkpoint.every=null", f"output_dir={tmp_path}/unbroken").ok()
+    folder, chance = tmp_path / "run", random.Random(kills)
+    words += ["task.seconds=[0.01,0,0]", "launch.max_restarts=0", f"output_dir={folder}"]
+    for kill in range(kills):
+        reached = len(metrics(folder))
+        with Process(*words) as command:
+            wait_for(lambda reached=reached: len(metrics(folder)) > reached)
+            time.sleep(chance.uniform(0, 0.3))
+            victims = [
+                each for each in command.offspring() if (each.pid == command.process.pid) == (kill % 2 == 0)
+            ]
+            chance.choice(victims).kill()
+            assert command.finish().status in (1, -signal.SIGKILL)
+    on(ranks(2), *words).ok()
+    assert_same_run(folder, tmp_path / "unbroken")

@@ -1,0 +1,38 @@
+import socket
+
+import pytest
+import yaml
+
+from tests.commands import TOY, metrics, run
+from tests.tracking.wandb_files import wandb_runs
+
+RUN = [*TOY, "trainer.steps=6", "trainer.log_every=2"]
+
+
+def test_logged_out_gives_one_offline_run_that_holds_what_the_files_hold(tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_MODE")
+    outcome = run(
+        *RUN, "backward=retain_graph", "launch.env.HF_TOKEN=hush-hush", f"output_dir={tmp_path}"
+    ).ok()
+    [logged] = wandb_runs(tmp_path)
+    assert logged.state == "finished"
+    assert logged.history == [pytest.approx(line) for line in metrics(tmp_path)]
+    assert logged.of_type("metric")[0]["step_metric"] == "step"
+    assert logged.config["trainer"] == yaml.safe_load((tmp_path / "config.yaml").read_text())["trainer"]
+    assert not [
+        line for line in outcome.output.splitlines() if line.startswith(("wandb:", "[")) or "\x1b" in line
+    ]
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hush-hush" in path.read_bytes()]
+
+
+@pytest.mark.slow
+def test_logged_in_tries_the_service_and_one_that_never_answers_stops_nothing(tmp_path):
+    key = "0123456789" * 4
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        account = {"WANDB_BASE_URL": f"http://127.0.0.1:{silent.getsockname()[1]}", "WANDB_API_KEY": key}
+        outcome = run(*RUN, "wandb.mode=online", f"output_dir={tmp_path}", env=account).ok()
+        silent.settimeout(1)
+        silent.accept()[0].close()
+    assert "kept offline" in outcome.output
+    assert [row["step"] for row in wandb_runs(tmp_path)[0].history] == [1, 2, 4, 6]
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and key.encode() in path.read_bytes()]
