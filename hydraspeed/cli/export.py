@@ -1,15 +1,25 @@
-"""`export DIR OUT`: the weights of a run's newest checkpoint."""
+"""`export DIR OUT`: the weights of a run's newest checkpoint, and what its task adds to them."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import yaml
+
+from hydraspeed.config.target import locate
 from hydraspeed.errors import ConfigError
 from hydraspeed.tracking.terminal import complain, say
 from hydraspeed.train.checkpoints import newest_whole, saved_steps
+from hydraspeed.train.folder import RECORD
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from hydraspeed.tasks.protocol import Task
 
 
 def export(run: Path, out: Path) -> None:
     paths = _checkpoints_in(run)
-    from safetensors.torch import save_file
+    from safetensors import SafetensorError
 
     from hydraspeed.engine.checkpoint.reader import Checkpoint
 
@@ -20,14 +30,53 @@ def export(run: Path, out: Path) -> None:
     if checkpoint.values["extra"]:
         complain(f"Warning: safetensors cannot hold {', '.join(checkpoint.values['extra'])}.", "yellow")
     target = out / "model.safetensors"
-    partial = out / ".model.safetensors.partial"
     try:
         out.mkdir(parents=True, exist_ok=True)
-        save_file(weights, partial, metadata={"format": "pt"})
-        partial.replace(target)
-    except OSError as error:
-        raise ConfigError(f"Cannot write {target}: {error.strerror}.") from None
+        before = _version(target)
+        try:
+            if task := _exporting_task(paths[0]):
+                task.export(dict(weights), out)
+        except ConfigError as error:
+            _save(weights, target)
+            raise ConfigError(f"{error}\nThe task's export failed, so only {target} was written.") from None
+        if _version(target) == before:
+            _save(weights, target)
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(f"Cannot write {target}: {getattr(error, 'strerror', None) or error}.") from None
     say(f"Wrote the weights after step {checkpoint.values['progress']['steps']} to {target}")
+
+
+def _save(weights: "dict[str, Tensor]", target: Path) -> None:
+    from safetensors.torch import save_file
+
+    partial = target.with_name(f".{target.name}.partial")
+    save_file(weights, partial, metadata={"format": "pt"})
+    partial.replace(target)
+
+
+def _version(path: Path) -> int | None:
+    return path.stat().st_ctime_ns if path.exists() else None
+
+
+def _exporting_task(checkpoint: Path) -> "Task | None":
+    """The run's task, if it may have an export() method. Other tasks are not built, so they need no data."""
+    from hydraspeed.tasks.protocol import Task
+
+    run = checkpoint.resolve().parent.parent
+    if not (run / RECORD).is_file():
+        return None
+    try:
+        node = yaml.safe_load((run / "config.yaml").read_bytes())["task"]
+        maker = locate("task", {"_target_": node["_target_"]})
+        if not isinstance(maker, type):
+            return Task(node)  # What a function returns shows only when it is called.
+    except (ConfigError, OSError, yaml.YAMLError, KeyError, TypeError) as error:
+        complain(f"Warning: cannot tell whether the task has an export of its own: {error}", "yellow")
+        return None
+    if not callable(getattr(maker, "export", None)):
+        return None
+    ignored = getattr(maker, "export_ignores", ())
+    return Task({key: value for key, value in node.items() if key not in ignored})
 
 
 def _checkpoints_in(run: Path) -> list[Path]:

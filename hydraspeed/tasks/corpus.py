@@ -1,15 +1,17 @@
-"""A text as an array of character numbers."""
+"""What `lm` learns from: a text as character numbers, or the tokens of a token file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hydraspeed.tasks.text import TextSource
+from hydraspeed.tasks.token_cache import TokenCache
+from hydraspeed.tasks.tokens import MappedTokens, TokenArray, Tokens
 
-Tokens = NDArray[np.integer[Any]]
+# A text up to this size is tokenised in a moment, and is not worth a file.
+IN_MEMORY_BYTES = 16 << 20
 _CODE_POINTS = 0x110000
 
 
@@ -17,20 +19,45 @@ _CODE_POINTS = 0x110000
 class Corpus:
     tokens: Tokens
     vocabulary: int
-    alphabet: str
+    # A token file does not say what its numbers stand for.
+    alphabet: str | None
 
     def decode(self, tokens: Sequence[int]) -> str:
+        if self.alphabet is None:
+            return " ".join(map(str, tokens))
         return "".join(self.alphabet[token] for token in tokens)
 
 
+def from_tokens(tokens: MappedTokens, vocabulary: int | None) -> Corpus:
+    return Corpus(tokens, vocabulary or int(np.asarray(tokens).max()) + 1, None)
+
+
 def from_text(source: TextSource) -> Corpus:
-    seen = np.zeros(_CODE_POINTS, dtype=bool)
+    if source.path is None or source.path.stat().st_size <= IN_MEMORY_BYTES:
+        alphabet, _ = _survey(source)
+        return Corpus(np.concatenate(list(_encode(source, alphabet))), len(alphabet), alphabet)
+    cache = TokenCache(source.path)
+    if entry := cache.read():
+        tokens, alphabet = entry
+    else:
+        alphabet, length = _survey(source)
+        tokens = cache.write(_encode(source, alphabet), np.min_scalar_type(len(alphabet)), length, alphabet)
+    return Corpus(tokens, len(alphabet), alphabet)
+
+
+def _survey(source: TextSource) -> tuple[str, int]:
+    """The text's alphabet and its length."""
+    seen, length = np.zeros(_CODE_POINTS, dtype=bool), 0
     for chunk in source.chunks():
         seen[_code_points(chunk)] = True
-    alphabet = "".join(map(chr, np.flatnonzero(seen)))
-    numbers = (np.cumsum(seen) - 1).astype(np.min_scalar_type(len(alphabet)))
-    tokens = np.concatenate([numbers[_code_points(chunk)] for chunk in source.chunks()])
-    return Corpus(tokens, len(alphabet), alphabet)
+        length += len(chunk)
+    return "".join(map(chr, np.flatnonzero(seen))), length
+
+
+def _encode(source: TextSource, alphabet: str) -> Iterator[TokenArray]:
+    numbers = np.zeros(_CODE_POINTS, dtype=np.min_scalar_type(len(alphabet)))
+    numbers[_code_points(alphabet)] = np.arange(len(alphabet))
+    return (numbers[_code_points(chunk)] for chunk in source.chunks())
 
 
 def _code_points(text: str) -> NDArray[np.uint32]:

@@ -1,6 +1,7 @@
-"""`task=lm`: a GPT that predicts the next character of a text."""
+"""`task=lm`: a GPT that predicts the next character of a text, or the next token of a token file."""
 
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hydraspeed.errors import ConfigError
-from hydraspeed.tasks.corpus import Corpus, Tokens, from_text
+from hydraspeed.tasks.corpus import Corpus, from_text, from_tokens
 from hydraspeed.tasks.gpt import GPT
 from hydraspeed.tasks.protocol import Split
 from hydraspeed.tasks.text import TextSource, part, require_fraction, require_positive
+from hydraspeed.tasks.tokens import (
+    MappedTokens,
+    Tokens,
+    is_token_file,
+    open_token_file,
+    require_in_vocabulary,
+)
 
-_PADDING = -100
+PADDING = -100
 
 
 class Windows:
@@ -24,7 +32,9 @@ class Windows:
     tile the text, and the last one is padded, so that each target counts once.
     """
 
-    def __init__(self, tokens: Tokens, context: int, shifted: bool) -> None:
+    def __init__(self, tokens: Tokens, context: int, shifted: bool, vocabulary: int | None) -> None:
+        """With `vocabulary`, each window is checked against it: a token file may be too large to scan."""
+        self._vocabulary = vocabulary
         self._tokens = tokens
         self._context = context
         self._shifted = shifted
@@ -38,10 +48,13 @@ class Windows:
         room = len(self._tokens) - self._context - start
         if self._shifted and room > 0:
             start += int(torch.randint(min(self._context, room), ()))
-        window = torch.from_numpy(self._tokens[start : start + self._context + 1].astype(np.int64))
+        tokens = np.array(self._tokens[start : start + self._context + 1], np.int64)
+        if self._vocabulary is not None:
+            require_in_vocabulary(tokens, self._vocabulary)
+        window = torch.from_numpy(tokens)
         inputs, targets = window[:-1], window[1:]
         if missing := self._context - len(inputs):
-            return functional.pad(inputs, (0, missing)), functional.pad(targets, (0, missing), value=_PADDING)
+            return functional.pad(inputs, (0, missing)), functional.pad(targets, (0, missing), value=PADDING)
         return inputs, targets
 
 
@@ -56,6 +69,7 @@ class LanguageModel:
         dropout: float = 0.0,
         bias: bool = False,
         val_fraction: float = 0.1,
+        vocab_size: int | None = None,
     ) -> None:
         require_positive(context=context, layers=layers, heads=heads, width=width)
         require_fraction(dropout=dropout, val_fraction=val_fraction)
@@ -63,13 +77,16 @@ class LanguageModel:
             raise ConfigError(f"task.width={width} must be a multiple of task.heads={heads}.")
         if not isinstance(bias, bool):
             raise ConfigError(f"task.bias: must be true or false, not {bias!r}.")
-        self._source = TextSource(path)
+        self._source = _open(path, vocab_size)
+        self._vocab_size = vocab_size
         self._context = context
         self._shape = (context, layers, heads, width, dropout, bias)
         self._val_fraction = val_fraction
 
     @cached_property
     def _corpus(self) -> Corpus:
+        if isinstance(self._source, MappedTokens):
+            return from_tokens(self._source, self._vocab_size)
         return from_text(self._source)
 
     def build_model(self) -> nn.Module:
@@ -79,31 +96,50 @@ class LanguageModel:
         tokens = part(self._corpus.tokens, split, self._val_fraction)
         if split == "train" and len(tokens) <= self._context:
             raise ConfigError(
-                f"task.path: {self._source} is too short: it has {len(tokens)} tokens to train on, and "
-                f"task.context={self._context} needs at least {self._context + 1}."
+                f"task.path: {self._source.path or self._source} is too short: it has {len(tokens)} tokens "
+                f"to train on, and task.context={self._context} needs at least {self._context + 1}."
             )
-        return Windows(tokens, self._context, shifted=split == "train")
+        vocabulary = self._corpus.vocabulary if isinstance(self._source, MappedTokens) else None
+        return Windows(tokens, self._context, split == "train", vocabulary)
 
     def losses(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
         inputs, targets = batch
         logits = model(inputs).flatten(0, 1)
         return {
-            "lm": functional.cross_entropy(logits, targets.flatten(), ignore_index=_PADDING, reduction="sum")
+            "lm": functional.cross_entropy(logits, targets.flatten(), ignore_index=PADDING, reduction="sum")
         }
 
     def counts(self, batch: tuple[Tensor, Tensor]) -> dict[str, int]:
-        return {"lm": int((batch[1] != _PADDING).sum())}
+        return {"lm": int((batch[1] != PADDING).sum())}
 
     def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
         return decay_matrices_only(model)
 
     def sample(self, model: nn.Module) -> str:
         device = next(model.parameters()).device
-        tokens = self._corpus.tokens[:16].tolist()
+        tokens = np.asarray(self._corpus.tokens[:16]).tolist()
         for _ in range(240):
             logits = model(torch.tensor([tokens[-self._context :]], device=device))[0, -1]
-            tokens.append(int(torch.multinomial((logits.float().nan_to_num() / 0.7).softmax(-1), 1)))
+            tokens.append(draw(logits))
         return self._corpus.decode(tokens)
+
+
+def _open(path: str | None, vocab_size: int | None) -> TextSource | MappedTokens:
+    if not is_token_file(path):
+        if vocab_size is not None:
+            raise ConfigError("task.vocab_size has no effect unless task.path is a .npy or .bin token file.")
+        return TextSource(path)
+    tokens = open_token_file(Path(str(path)).expanduser())
+    if vocab_size is not None:
+        require_positive(vocab_size=vocab_size)
+        # The start is cheap to read, and shows most mistakes before a job is queued.
+        require_in_vocabulary(tokens[: 1 << 20], vocab_size)
+    return tokens
+
+
+def draw(logits: Tensor) -> int:
+    """The next token of a sample text."""
+    return int(torch.multinomial((logits.float() / 0.7).nan_to_num().softmax(-1), 1))
 
 
 def decay_matrices_only(model: nn.Module) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from torch import Tensor, nn
@@ -53,8 +54,8 @@ class Task:
         ):
             kind = "can only be iterated" if isinstance(dataset, Iterable) else "is not a data set"
             raise ConfigError(
-                f"task: build_dataset('{split}') returned {type(dataset).__name__}, which {kind}. Exact batches "
-                "and resuming need __len__ and __getitem__, which an IterableDataset does not offer."
+                f"task: build_dataset('{split}') returned {type(dataset).__name__}, which {kind}. Exact "
+                "batches and resuming need __len__ and __getitem__, which an IterableDataset does not offer."
             )
         assert dataset is not None
         if len(dataset) == 0 and split == "train":
@@ -90,6 +91,11 @@ class Task:
     def sample(self, model: nn.Module) -> str | None:
         """Something for people to read, made by the trained model."""
         return str(self._task.sample(model)) if self.has("sample") else None
+
+    def export(self, weights: dict[str, Tensor], out: Path) -> None:
+        """Write the trained model to the folder `out`, in the form that its users load."""
+        if self.has("export"):
+            self._task.export(weights, out)
 
 
 def _sums(method: str, sums: Any) -> dict[str, Tensor]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import require_file, text_chunks
-from hydraspeed.tasks.protocol import Split
+
+if TYPE_CHECKING:
+    from hydraspeed.tasks.protocol import Split
 
 
 class TextSource:
@@ -29,7 +31,7 @@ class TextSource:
         return str(self.path or "Python's own documentation")
 
 
-def part(items: Any, split: Split, val_fraction: float) -> Any:
+def part(items: Any, split: "Split", val_fraction: float) -> Any:
     """The end of a corpus is for validation."""
     boundary = int(len(items) * (1 - val_fraction))
     return items[:boundary] if split == "train" else items[boundary:]

@@ -87,8 +87,8 @@ class Word2Vec:
         passages = Passages(words, noise, self._window, self._negatives)
         if split == "train" and not len(passages):
             raise ConfigError(
-                f"task.path: {self._source} is too short: it has {len(words)} words to train on, and one sample "
-                f"needs {_PASSAGE + 2 * self._window}. Words are parted by spaces or punctuation."
+                f"task.path: {self._source} is too short: it has {len(words)} words to train on, and one "
+                f"sample needs {_PASSAGE + 2 * self._window}. Words are parted by spaces or punctuation."
             )
         return passages
 

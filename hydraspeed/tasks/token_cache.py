@@ -1,0 +1,78 @@
+"""The tokens of a large text, kept between runs: one line of JSON, then the bare numbers."""
+
+import hashlib
+import json
+import os
+import time
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hydraspeed.errors import ConfigError
+from hydraspeed.files import cache_folder
+from hydraspeed.tasks.tokens import MappedTokens, TokenArray
+
+FORMAT = 1
+
+
+class TokenCache:
+    """The entry for a text file as it is now."""
+
+    def __init__(self, text: Path) -> None:
+        self._text = text
+        self._version = _version(text)
+        key = hashlib.sha256(repr((FORMAT, self._version)).encode()).hexdigest()[:32]
+        self.path = cache_folder().absolute() / "tokens" / f"{key}.tokens"
+
+    def read(self) -> tuple[MappedTokens, str] | None:
+        """The tokens and their alphabet. A damaged entry counts as none."""
+        with suppress(OSError, ValueError, KeyError, TypeError), self.path.open("rb") as file:
+            header = json.loads(file.readline())
+            tokens = MappedTokens(self.path, np.dtype(header["dtype"]), file.tell(), header["length"])
+            size = tokens.offset + len(tokens) * tokens.dtype.itemsize
+            if header["format"] == FORMAT and os.fstat(file.fileno()).st_size == size:
+                return tokens, header["alphabet"]
+        return None
+
+    def write(
+        self, pieces: Iterable[TokenArray], dtype: np.dtype[Any], length: int, alphabet: str
+    ) -> MappedTokens:
+        header = json.dumps({"format": FORMAT, "dtype": dtype.str, "length": length, "alphabet": alphabet})
+        # Padded, so that the numbers are aligned.
+        line = f"{header}{' ' * (-(len(header) + 1) % 8)}\n".encode()
+        # Several nodes may write at once, and their process ids can be equal.
+        partial = self.path.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                file.write(line)
+                file.writelines(piece.tobytes() for piece in pieces)
+                file.flush()
+                os.fsync(file.fileno())
+            if _version(self._text) != self._version:
+                raise ConfigError(f"task.path: {self._text} changed while it was being read.")
+            partial.replace(self.path)
+        except OSError as error:
+            raise ConfigError(
+                f"task.path: the tokens of {self._text} cannot be written to {self.path.parent}: "
+                f"{error.strerror}. Set XDG_CACHE_HOME to a folder with room for "
+                f"{length * dtype.itemsize / 2**20:,.0f} MB."
+            ) from None
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+        return MappedTokens(self.path, dtype, len(line), length)
+
+
+def _version(text: Path) -> tuple[str, int, int, int]:
+    """No digest of the content, for which every rank would read it all. Unlike mtime, ctime cannot be set."""
+    changed = text.stat().st_ctime_ns
+    # Two changes within one tick of the file system's clock look like one, so let that tick pass.
+    tick = 0.02 if changed % 10**9 else 2.0
+    time.sleep(min(tick, max(0.0, changed / 1e9 + tick - time.time())))
+    status = text.stat()
+    return str(text.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
