@@ -1,26 +1,176 @@
-"""The library's entry point."""
+"""The library's entry points, with the arguments of DeepSpeed's."""
 
+import logging
 import os
-from collections.abc import Mapping
+from argparse import ArgumentParser
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from hydraspeed.comm.team import join
-from hydraspeed.config.deepspeed import read_config
+from hydraspeed.config.deepspeed import ConfigSource, DeepSpeedConfig, read_config
+from hydraspeed.config.deepspeed.settings import Precision
 from hydraspeed.engine.engine import Engine
+from hydraspeed.engine.loader import Loader, build_loader
+from hydraspeed.engine.schedulers import build_scheduler
+from hydraspeed.errors import ConfigError
+
+DEFAULT_PORT = 29500
+
+_log = logging.getLogger("hydraspeed")
 
 
 def initialize(
-    *,
-    model: nn.Module,
-    optimizer: Optimizer | None = None,
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | Callable[[Any], Optimizer] | None = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Any = None,
     lr_scheduler: Any = None,
-    config: Mapping[str, Any] | str | os.PathLike[str],
-) -> tuple[Engine, Optimizer | None, None, Any]:
+    distributed_port: int = DEFAULT_PORT,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    config: ConfigSource | None = None,
+    mesh_param: Any = None,
+    config_params: ConfigSource | None = None,
+) -> tuple[Engine, Optimizer | None, Loader | None, Any]:
+    """The engine, the optimizer, the data loader and the scheduler. Every rank calls this.
+
+    An optimizer or scheduler that is passed, itself or as a function that builds it, wins over the config's.
+    """
+    if not isinstance(model, nn.Module):
+        raise ConfigError(
+            f"model: must be a torch.nn.Module, not {type(model).__name__}. Pass it as model=..."
+        )
+    if mpu is not None or mesh_param is not None:
+        raise ConfigError(f"{'mesh_param' if mpu is None else 'mpu'}: only data parallelism is supported.")
+    described = read_config(_one_source(args, config, config_params))
+    if training_data is not None and described.size is None and described.mbs is None:
+        raise ConfigError(
+            "training_data needs train_micro_batch_size_per_gpu or train_batch_size as a number."
+        )
+    init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     team = join()
-    settings = read_config(config).for_engine(team.size)
-    if team.device.type == "cuda":
-        model.to(team.device)
-    return Engine(model, optimizer, team, settings, lr_scheduler), optimizer, None, lr_scheduler
+    if hasattr(args, "local_rank"):
+        args.local_rank = team.local_rank
+
+    settings = described.for_engine(team.size)
+    if settings.precision == "fp32":
+        settings = replace(settings, precision=_precision_of(model))
+    loader = None
+    if training_data is not None:
+        loader = build_loader(training_data, team, settings.mbs, collate_fn, described.drop_last)
+    idle = list(described.without_effect)
+    if optimizer is not None and described.optimizer is not None:
+        idle.insert(0, "optimizer (the script's is used)")
+    if lr_scheduler is not None and described.scheduler is not None:
+        idle.insert(0, "scheduler (the script's is used)")
+    optimizer = _optimizer(
+        optimizer, model.parameters() if model_parameters is None else model_parameters, described
+    )
+    engine = Engine(model, optimizer, team, settings, _scheduler(lr_scheduler, optimizer, described))
+    if team.rank == 0 and idle:
+        _log.warning("hydraspeed: these keys of the config have no effect here: %s.", _abridged(idle))
+    return engine, engine.optimizer, loader, engine.lr_scheduler
+
+
+def init_distributed(
+    dist_backend: str | None = None,
+    auto_mpi_discovery: bool = True,
+    distributed_port: int = DEFAULT_PORT,
+    verbose: bool = True,
+    timeout: timedelta | None = None,
+    init_method: str | None = None,
+    dist_init_required: bool | None = None,
+    rank: int = -1,
+    world_size: int = -1,
+) -> None:
+    """Start the default process group, unless there is one. Without a GPU the backend is always gloo."""
+    if not dist.is_initialized():
+        if dist_backend not in (None, "nccl", "gloo", "cpu:gloo,cuda:nccl"):
+            raise ConfigError(f"dist_backend: {dist_backend!r} is not supported. Choices: nccl, gloo.")
+        size = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE", 1))
+        if size == 1 and auto_mpi_discovery and int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
+            raise ConfigError("Under mpirun each process would train alone. Start the script with torchrun.")
+        if size > 1:
+            if dist_init_required is False:
+                raise ConfigError("dist_init_required is False, but no process group has been started.")
+            os.environ.setdefault("MASTER_PORT", str(distributed_port))
+        gpu = torch.cuda.is_available()
+        if init_method or (size > 1 and max(rank, world_size) >= 0) or (gpu and dist_backend == "gloo"):
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if gpu and dist_backend != "gloo" else "gloo",
+                init_method,
+                timeout,
+                world_size=size,
+                rank=rank if rank >= 0 else int(os.environ.get("RANK", 0)),
+                store=dist.HashStore() if size == 1 and not init_method else None,
+            )
+    join(timeout)
+
+
+def add_config_arguments(parser: ArgumentParser) -> ArgumentParser:
+    group = parser.add_argument_group("hydraspeed", "DeepSpeed's arguments")
+    for name in ("deepspeed", "deepscale"):
+        group.add_argument(f"--{name}", action="store_true", help="a flag for the script's own use")
+        group.add_argument(f"--{name}_config", metavar="FILE", help="a DeepSpeed JSON config")
+    return parser
+
+
+def _one_source(args: Any, config: ConfigSource | None, config_params: ConfigSource | None) -> ConfigSource:
+    given = {"config": config_params if config is None else config}
+    given |= {f"args.{name}": getattr(args, name, None) for name in ("deepspeed_config", "deepscale_config")}
+    sources = {name: source for name, source in given.items() if source is not None}
+    if not sources:
+        raise ConfigError("config: pass a dict or a path as config=..., or as --deepspeed_config in args.")
+    first, *others = sources.values()
+    if any(other != first for other in others):
+        raise ConfigError(f"{' and '.join(sources)} each give a config. Keep one.")
+    return first
+
+
+def _precision_of(model: nn.Module) -> Precision:
+    """The type of most of the weights, since a half-precision model often keeps its norms in fp32."""
+    sizes = Counter({torch.float32: 0})
+    for parameter in model.parameters():
+        sizes[parameter.dtype] += parameter.numel() * parameter.is_floating_point()
+    names: dict[torch.dtype, Precision] = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+    return names.get(sizes.most_common(1)[0][0], "fp32")
+
+
+def _optimizer(given: Any, parameters: Iterable[Any], described: DeepSpeedConfig) -> Optimizer | None:
+    built: Optimizer | None = given(list(parameters)) if _is_factory(given) else given
+    if built is None and (recipe := described.optimizer):
+        groups = list(parameters)
+        try:
+            built = getattr(torch.optim, recipe.name)(groups, **recipe.arguments)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"optimizer: {recipe.name} cannot be built: {error}") from None
+    return built
+
+
+def _scheduler(given: Any, optimizer: Optimizer | None, described: DeepSpeedConfig) -> Any:
+    if given is not None:
+        return given(optimizer) if _is_factory(given) else given
+    if described.scheduler is None:
+        return None
+    if optimizer is None:
+        raise ConfigError("scheduler: needs an optimizer, in the config or as initialize(optimizer=...).")
+    return build_scheduler(described.scheduler, optimizer)
+
+
+def _is_factory(given: Any) -> bool:
+    return isinstance(given, type) or (callable(given) and not hasattr(given, "step"))
+
+
+def _abridged(names: Sequence[str], shown: int = 5) -> str:
+    listed = ", ".join(name.rpartition(".")[2] for name in names[:shown])
+    return f"{listed} and {len(names) - shown} more" if len(names) > shown else listed

@@ -1,0 +1,19 @@
+"""Reads a DeepSpeed config."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hydraspeed.config.deepspeed.keys import sift
+from hydraspeed.config.deepspeed.settings import DeepSpeedConfig, interpret
+from hydraspeed.config.deepspeed.syntax import parse_file, plain
+
+__all__ = ["ConfigSource", "DeepSpeedConfig", "read_config"]
+
+ConfigSource = Mapping[str, Any] | str | os.PathLike[str]
+
+
+def read_config(source: ConfigSource) -> DeepSpeedConfig:
+    values = parse_file(Path(source)) if isinstance(source, str | os.PathLike) else source
+    return interpret(sift(plain(values)))

@@ -1,0 +1,32 @@
+"""The data loader that `initialize` returns."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from hydraspeed.comm.team import Team
+from hydraspeed.errors import ConfigError
+
+
+class Loader(DataLoader[Any]):
+    """A rank's micro-batches. As in DeepSpeed, each epoch has the same order unless `set_epoch` is called."""
+
+    @property
+    def data_sampler(self) -> Any:
+        return self.sampler
+
+
+def build_loader(
+    dataset: Any, team: Team, mbs: int, collate: Callable[[list[Any]], Any] | None, drop_last: bool
+) -> Loader:
+    if isinstance(dataset, IterableDataset) or not all(
+        hasattr(dataset, m) for m in ("__len__", "__getitem__")
+    ):
+        raise ConfigError(
+            f"training_data: {type(dataset).__name__} cannot be split over the ranks. It needs __len__ and "
+            "__getitem__."
+        )
+    sampler: DistributedSampler[Any] = DistributedSampler(dataset, team.size, team.rank)
+    pinned = team.device.type == "cuda"
+    return Loader(dataset, mbs, sampler=sampler, collate_fn=collate, drop_last=drop_last, pin_memory=pinned)

@@ -1,0 +1,286 @@
+"""DeepSpeed's JSON as people write it: read, noted or refused by name, and converted."""
+
+import contextlib
+import json
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+from hydraspeed.cli.compose import settings_from
+from hydraspeed.cli.convert import convert
+from hydraspeed.config.deepspeed import read_config
+from hydraspeed.config.deepspeed.keys import KEYS
+from hydraspeed.config.engine import EngineSettings, LossScaleSettings
+from hydraspeed.errors import ConfigError
+from tests.commands import ROOT, here
+
+PUBLIC = ROOT.parent / "shared" / "data" / "ds_configs"
+HAND_WRITTEN = """// for two GPUs
+{
+  "_comment": "see http://example.org/#a: {B}",
+  "train_batch_size": 6.4e1, # "train_batch_size": SIZE,
+  /* "fp16": {"enabled": true}, */
+  "gradient_accumulation_steps": 4,
+  "train_micro_batch_size_per_gpu": "auto",
+  "bfloat16": {"enabled": true,},
+  "zero_optimization": {"stage": 2, "reduce_bucket_size": 5e8},
+}
+"""
+
+
+def engine(**config):
+    return read_config(config).for_engine(2)
+
+
+def named(kind, **params):
+    return {"type": kind, "params": params}
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(content, encoding="utf-8"):
+        text = content if isinstance(content, str) else json.dumps(content)
+        (tmp_path / "ds.json").write_bytes(text.encode(encoding))
+        return tmp_path / "ds.json"
+
+    return write
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_people_write_it(file, encoding, line_end):
+    config = read_config(file(HAND_WRITTEN.replace("\n", line_end), encoding))
+    assert config.for_engine(2) == EngineSettings(mbs=8, gas=4, stage=2, precision="bf16")
+    assert config.without_effect == ("zero_optimization.reduce_bucket_size",)
+
+
+def test_auto_and_disabled_blocks_leave_the_defaults():
+    config = dict.fromkeys(KEYS, "auto") | {
+        "amp": {"enabled": False, "opt_level": "O2"},
+        "fp16": {"enabled": "auto"},
+        "compression_training": {"weight_quantization": {"shared_parameters": {"enabled": False}}},
+        "gradient_allreduce_op": "mean",
+    }
+    assert engine(**config) == EngineSettings()
+    assert engine(gradient_clipping=0).clip_norm is None
+
+
+@pytest.mark.parametrize(
+    ("config", "wire"),
+    [
+        ({"fp32_allreduce": True, "fp16": {"enabled": True}}, "fp32"),
+        ({"allreduce_always_fp16": True, "sparse_gradients": True}, "fp16"),
+        ({"communication_data_type": "bfp16"}, "bf16"),
+        ({"communication_data_type": torch.float16}, "fp16"),
+        ({"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, "bf16"),
+    ],
+)
+def test_spellings_of_the_wire_type(config, wire):
+    assert engine(**config).wire_type == wire
+
+
+def test_dividing_first_selects_allreduce():
+    assert engine(gradient_predivide_factor=2).comm.algorithm == "allreduce"
+    both = engine(prescale_gradients=True, gradient_predivide_factor=2).comm
+    assert (both.algorithm, both.prescale, both.predivide_factor) == ("allreduce", True, 1)
+
+
+@pytest.mark.parametrize(
+    ("zero", "stage", "offload"),
+    [
+        (True, 1, False),
+        ({"stage": 2, "cpu_offload": True}, 2, True),
+        ({"stage": 0, "offload_optimizer": {"device": "cpu"}}, 0, False),
+        ({"stage": 2, "offload_param": {"device": "cpu"}}, 2, False),
+        ({"stage": 3, "offload_param": {"device": "cpu"}}, 3, True),
+        ({"stage": 3, "offload_param": {"device": "none", "nvme_path": "/nvme"}}, 3, False),
+    ],
+)
+def test_zero(zero, stage, offload):
+    assert engine(zero_optimization=zero) == EngineSettings(stage=stage, offload=offload)
+
+
+def test_loss_scale():
+    assert engine(fp16={"loss_scale": 128}).loss_scale == LossScaleSettings(128, dynamic=False)
+    dynamic = {"loss_scale": 0, "initial_scale_power": 11, "loss_scale_window": 500, "hysteresis": 1}
+    assert engine(fp16=dynamic).loss_scale == LossScaleSettings(2048, True, 500, 1)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "name", "decay"),
+    [
+        (named("Adam"), "AdamW", 0),
+        (named("adam", adam_w_mode=False, weight_decay=0.1), "Adam", 0.1),
+        (named("AdamW", adam_w_mode=False, weight_decay="auto"), "AdamW", 0),
+        (named("AdamW", torch_adam=True), "AdamW", 0.01),
+    ],
+)
+def test_adam_has_deepspeeds_defaults(optimizer, name, decay):
+    recipe = read_config({"optimizer": optimizer}).optimizer
+    assert recipe.name == name
+    assert recipe.arguments == {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": decay}
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ({"gradient_cliping": 1}, "Did you mean 'gradient_clipping'"),
+        ({"zero_optimization": {"stag": 1}}, "zero_optimization.stag: .* 'stage'"),
+        ({"stage": 1}, "belongs in zero_optimization"),
+        ({"zero_optimization": {"stage": 4}}, "zero_optimization.stage"),
+        ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "offload_param.device: NVMe"),
+        ({"zero_optimization": {"zero_quantized_weights": True}}, "quantisation"),
+        ({"pipeline": {"stages": 2}}, "pipeline parallelism"),
+        ({"moe": {"ep_size": 2}}, "MoE"),
+        ({"amp": {"enabled": True}}, "amp: "),
+        ({"managed_gradient_accumulation": False}, "managed_gradient_accumulation"),
+        ({"optimizer": named("OneBitAdam", freeze_step=5)}, "OneBitAdam is a 1-bit"),
+        ({"optimizer": named("AdamV")}, "Did you mean 'Adam"),
+        ({"optimizer": named("Adam", weight_dekay=1)}, "optimizer.params.weight_dekay: .* 'weight_decay'"),
+        ({"optimizer": named("Adam", bias_correction=False)}, "bias_correction"),
+        ({"scheduler": named("WarmupLr")}, "Did you mean 'WarmupLR'"),
+        ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "fp16 and bf16"),
+        ({"bf16": {"enabled": False}, "bfloat16": {"enabled": True}}, "another spelling"),
+        ({"fp16": True}, '"enabled": true'),
+        ({"fp32_allreduce": True, "communication_data_type": "fp16"}, "different types"),
+        ({"train_batch_size": 2.5}, "train_batch_size"),
+        ({"train_batch_size": True}, "train_batch_size"),
+        ({"train_batch_size": 10, "train_micro_batch_size_per_gpu": 4}, "4 × 1 × 2 = 8"),
+        ('{\n"steps_per_print": EVERY,\n"dump_state": true}', "line 2: .* EVERY, .* unfilled template"),
+        ('{"zero_optimization": {"stage": ${STAGE}}}', "line 1: .* unfilled template"),
+        ('{"train_batch_size": {{ size }}}', "unfilled template"),
+        ('{"fp16": {"enabled": True}}', "JSON spells true"),
+        ('{"gradient_clipping": 0,5}', "line 1"),
+        ('{"fp16": {}, "fp16": {}}', "'fp16' is given twice"),
+        ('{"fp16": {\n', "not valid JSON"),
+        ("[1]", "must be a JSON object"),
+        ("", "empty"),
+    ],
+)
+def test_refusals_name_the_cause(file, content, expected):
+    with pytest.raises(ConfigError, match=expected):
+        read_config(file(content)).for_engine(2)
+
+
+def test_huge_and_deep_configs_are_refused_quickly(file):
+    began, cycle = time.process_time(), {}
+    cycle["wandb"] = cycle
+    for text, expected in ((" " * (1 << 20) + "{}", "1 MB"), ("[" * 500_000, "20 levels")):
+        with pytest.raises(ConfigError, match=expected):
+            read_config(file(text))
+    with pytest.raises(ConfigError, match="20 levels"):
+        read_config(cycle)
+    assert time.process_time() - began < 1
+
+
+WORDS = st.sampled_from(["auto", "cpu", "fp16", "Adam", "SGD", "ASGD", "WarmupDecayLR", "WarmupCosineLR"])
+NAMES = st.sampled_from(["enabled", "lr", "betas", "warmup_min_lr", "warmup_max_lr", "total_num_steps"])
+VALUES = st.recursive(
+    WORDS | st.none() | st.booleans() | st.integers(0, 4) | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES, inner, max_size=2),
+    max_leaves=4,
+)
+
+
+def blocks(table):
+    def entry(key):
+        inner = blocks(table[key]) | VALUES if isinstance(table[key], dict) else VALUES
+        return st.tuples(st.just(key), inner)
+
+    return st.lists(st.sampled_from(sorted(table)).flatmap(entry), max_size=2).map(dict)
+
+
+RECIPES = st.dictionaries(
+    st.sampled_from(["optimizer", "scheduler"]),
+    st.fixed_dictionaries({"type": WORDS, "params": st.dictionaries(NAMES, VALUES, max_size=2)}),
+    max_size=1,
+)
+
+
+@settings(max_examples=200)
+@given(blocks(KEYS) | RECIPES)
+def test_any_dict_is_read_or_refused(config):
+    with contextlib.suppress(ConfigError):
+        read_config(config).for_engine(2)
+
+
+@settings(max_examples=300)
+@given(
+    st.integers(0, len(HAND_WRITTEN)),
+    st.sampled_from([0, 1, 5, 1000]),
+    st.lists(st.sampled_from([*"{}[]\"':,/*#\\\n-.e9\0é", "'''", "\\ud800", "e999"]), max_size=4).map(
+        "".join
+    ),
+)
+def test_any_damaged_file_is_converted_or_refused(tmp_path_factory, start, length, insertion):
+    path = tmp_path_factory.getbasetemp() / "damaged.json"
+    path.write_text(HAND_WRITTEN[:start] + insertion + HAND_WRITTEN[start + length :], encoding="utf-8")
+    with contextlib.suppress(ConfigError):
+        convert(path)
+
+
+def composed(path, folder, capsys):
+    """The overlay's text, and the config that the trainer makes of it."""
+    convert(path)
+    text = capsys.readouterr().out
+    (folder / "experiment").mkdir()
+    (folder / "experiment" / "converted.yaml").write_text(text)
+    shown = here("--config-dir", folder, "experiment=converted", "--cfg", "job").ok()
+    values = yaml.safe_load(shown.output)
+    settings_from(OmegaConf.create(values))
+    return text, values
+
+
+def test_convert_keeps_the_meaning_and_marks_what_differs(file, tmp_path, capsys):
+    config = {
+        "train_batch_size": 64,
+        "train_micro_batch_size_per_gpu": 4,
+        "gradient_accumulation_steps": 2,
+        "gradient_clipping": 0,
+        "communication_data_type": "fp16",
+        "prescale_gradients": True,
+        "optimizer": named("Adam", lr=1e-5, eps="auto"),
+        "scheduler": named("WarmupDecayLR", warmup_max_lr=2e-5, warmup_num_steps=10, total_num_steps=5e2),
+    }
+    text, values = composed(file(config), tmp_path, capsys)
+    assert values["batch"] == {"size": 64, "mbs": 4, "gas": None}
+    assert (values["backward"]["clip_norm"], values["trainer"]["steps"]) == (None, 500)
+    assert values["comm"].items() >= {"dtype": "fp16", "algorithm": "allreduce", "prescale": True}.items()
+    adam = {
+        "_target_": "torch.optim.AdamW",
+        "lr": 2e-5,
+        "betas": [0.9, 0.999],
+        "eps": 1e-8,
+        "weight_decay": 0,
+    }
+    assert values["optim"] == adam
+    assert values["schedule"] == {"shape": "linear", "warmup_steps": 10, "final_ratio": 0}
+    assert "# DIFFERS: The warm-up is linear" in text
+
+
+def test_convert_takes_any_torch_optimizer_and_refuses_other_schedules(file, tmp_path, capsys):
+    _, values = composed(file({"optimizer": named("RMSprop", lr=0.1)}), tmp_path, capsys)
+    assert values["optim"] == {"_target_": "torch.optim.RMSprop", "lr": 0.1}
+    assert values["schedule"]["shape"] == "constant"
+    with pytest.raises(ConfigError, match="nothing like StepLR"):
+        convert(file({"scheduler": named("StepLR", step_size=2)}))
+
+
+@pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public configs are not part of the repository")
+@pytest.mark.parametrize("path", sorted(PUBLIC.glob("*.json")) or [Path()], ids=lambda path: path.stem)
+def test_public_configs(path, tmp_path, capsys):
+    refusals = {"onebitadam": "1-bit", "offload_nvme_aio": "NVMe", "gpt_TEMPLATE": "line 2: .* template"}
+    if expected := refusals.get(path.stem.rpartition("__")[2]):
+        with pytest.raises(ConfigError, match=expected):
+            read_config(path)
+    else:
+        _, values = composed(path, tmp_path, capsys)
+        assert values["zero"]["stage"] == json.loads(path.read_text()).get("zero_optimization", {}).get(
+            "stage", 0
+        )
