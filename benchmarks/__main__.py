@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ("step_time", "wire_bytes", "autotune", "checkpoint")
+NAMES = ("step_time", "wire_bytes", "memory", "parity", "autotune", "checkpoint", "logging_cost", "report")
 
 unknown = set(sys.argv[1:]) - set(NAMES)
 if unknown:

@@ -32,7 +32,7 @@ def launch(module: str, *arguments: str, ranks: int = 2, slow_link: bool = False
     command = [sys.executable, "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={ranks}"]
     command += ["-m", module, *arguments]
     threads = str(max(1, (os.cpu_count() or 1) // ranks))
-    variables = os.environ | ENVIRONMENT | {"OMP_NUM_THREADS": threads}
+    variables = os.environ | ENVIRONMENT | {"OMP_NUM_THREADS": threads, "PYTHONWARNINGS": "ignore::FutureWarning"}
     if torch.cuda.device_count() < ranks or slow_link:
         variables |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
     if slow_link:
@@ -97,4 +97,4 @@ def report(
         verdict = f"target at least {at_least:g}: {'met' if ratio >= at_least else 'MISSED'}"
     if at_most is not None:
         verdict = f"target at most {at_most:g}: {'met' if ratio <= at_most else 'MISSED'}"
-    say(f"  {name:<62} {ratio:<8.3g}{spread:<18}{verdict}".rstrip())
+    say(f"  {name:<62} {ratio:<8.3g}{spread:<20}{verdict}".rstrip())

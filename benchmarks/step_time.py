@@ -30,6 +30,9 @@ class Case:
     rounds: int = 30
 
 
+# Its defaults, and buckets that suit a model of this size.
+_ZERO_TUNINGS = ({}, {"reduce_bucket_size": 2_000_000, "overlap_comm": True})
+
 CASES = {
     "stage0": Case(
         ours,
@@ -39,6 +42,13 @@ CASES = {
             "no exchange at all": (None, [plain]),
         },
     ),
+    **{
+        f"stage{stage}": Case(
+            partial(ours, stage=stage),
+            {"DeepSpeed": (target, [partial(deepspeed, stage=stage, **tuning) for tuning in _ZERO_TUNINGS])},
+        )
+        for stage, target in ((1, 1.0), (2, 1.0), (3, 1.2))
+    },
 }
 
 

@@ -29,14 +29,15 @@ comm:
 backward:
   retain_graph: false  # one backward pass for each loss, over a single forward graph
   recompute: false  # keep only each block's input, and compute its activations again in the backward pass
-  combine: sum  # how the losses' gradients become one
+  combine: sum  # or pcgrad: project conflicting gradients apart before adding them
   clip_norm: 1.0  # largest global norm of a step's gradient; null: no clipping
   loss_weights: {}  # weight by loss name, 1 where none is given
 
 zero:
-  stage: 0  # what is sharded over the ranks
+  stage: 0  # what is sharded over the ranks. 1: optimizer state; 2: gradients too; 3: weights too
+  offload: null  # cpu: keep the shards in host memory, and update them there
 
-precision: fp32  # the type that the forward pass computes in
+precision: fp32  # or bf16 or fp16: the type that passes compute in, over fp32 weights
 
 autotune:
   search: null  # grid: try every size; fast: climb, then narrow down; null: no sweep
@@ -68,6 +69,7 @@ trainer:
   log_every: 10  # steps between lines of metrics.jsonl; the first and the last step are always logged
   eval_every: 100  # steps between validations; the last step is always validated; null: only the last
   eval_samples: null  # most validation samples to use; null: all; 0: no validation
+  profile: false  # write a torch.profiler trace of three steps to logs/trace-rank-N.json
 
 checkpoint:
   every: 100  # steps between checkpoints; the last step is always saved; null: only the last

@@ -128,8 +128,22 @@ class Toy:
             case "hog":
                 self.hoard = torch.ones(1 << 29)
                 time.sleep(60)
+            case "dawdle":
+                time.sleep(0.15)
             case "hang":
                 time.sleep(600)
             case name:
                 os.kill(os.getpid(), getattr(signal, name))
         return 1
+
+
+class Rivals(Toy):
+    """A third loss that pulls against the second, and a sparse embedding."""
+
+    def build_model(self):
+        model = super().build_model()
+        model.embedding.sparse = True
+        return model
+
+    def losses(self, model, batch):
+        return super().losses(model, batch) | {"shorter": model(batch["tokens"])[1].float().exp().sum()}

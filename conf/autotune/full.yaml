@@ -11,3 +11,4 @@ autotune:
   prune: true
   sweep:
     - backward.recompute=false,true
+    - zero.stage=0,1,2,3

@@ -38,7 +38,7 @@ class SweepJob:
         if self._training is None and space.rules.then_train and (winner := self.sweep.winner):
             settings = space.settings(winner).model_copy(update={"output_dir": str(self.folder / "train")})
             command = self.sweep.training_command.plus(*space.overrides(winner))
-            self._training = TrainingJob(settings, space.ranks, command, events_folder=self.folder)
+            self._training = TrainingJob(settings, space.ranks, command, sweep_folder=self.folder)
         return self._training
 
     def check(self) -> bool:
@@ -60,7 +60,7 @@ class SweepJob:
             workload = Workload(self.sweep.space.variants[0].settings, rank.team)
             if reason := coupling(workload):
                 rank.events.warn(f"The micro-batch size changes this task's result, because {reason}.")
-            self.sweep.run(rank, workload)
+            self.sweep.run(rank, workload, log_to_wandb=True)
         training = rank.team.from_first(self.training if rank.team.rank == 0 else None)
         if training is None:
             return 0
@@ -83,16 +83,21 @@ class SweepJob:
     def conclude(self, ending: Ending) -> None:
         if self.training:
             self.training.conclude(ending)
-        elif not self.sweep.summary.get("searched"):
+        elif ending.kind != "done":
             with suppress(OSError):
-                self.sweep.write_summary(ending.status)
+                self.sweep.record_ending(ending)
+        folders.finish(self.folder, Events(self.folder))
 
     def closing_words(self, ending: Ending) -> str:
         if self.training and (ending.kind in ("done", "oom")):
             return self.training.closing_words(ending)
         if ending.kind != "done":
             return f"To go on:\n  {self.command.into(self.folder)}"
-        return f"{self._verdict()}\nTo train with it:\n  {self.sweep.summary['command']}\nResults are in {self.folder}"
+        command, where = (
+            self.sweep.summary["command"],
+            f"Results are in {self.folder} (open report.html there)",
+        )
+        return f"{self._verdict()}\nTo train with it:\n  {command}\n{where}"
 
     def _verdict(self) -> str:
         winner, best = self.sweep.winner, self.sweep.summary["best"]

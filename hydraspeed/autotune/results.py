@@ -13,6 +13,7 @@ from hydraspeed.config.secrets import redact
 from hydraspeed.files import replacing, to_json
 
 TRIALS = "trials.jsonl"
+OVERLAY = "experiment/best.yaml"
 
 
 def describe(space: Space, candidate: Candidate) -> str:
@@ -57,7 +58,7 @@ def write_overlay(folder: Path, space: Space, winner: Candidate) -> None:
             source, target = source[group], target.setdefault(group, {})
         target[name] = source[name]
     overlay["defaults"].insert(0, "_self_")
-    with replacing(folder / "experiment" / "best.yaml") as file:
+    with replacing(folder / OVERLAY) as file:
         file.write(
             "# @package _global_\n# The winner of a sweep: add --config-dir DIR experiment=best to its command.\n"
         )

@@ -37,6 +37,15 @@ class Space:
     def candidates(self) -> list[Candidate]:
         return [candidate for lane in self.lanes for candidate in lane.candidates]
 
+    @property
+    def configured(self) -> Candidate | None:
+        """What would run without tuning, with the first value of whatever is swept."""
+        plan = self.variants[0].settings.batch.plan(self.ranks)
+        mbs = min(plan.mbs, plan.largest_share)
+        return next(
+            (each for each in self.lanes[0].candidates if each.same_gas[0] <= mbs <= each.same_gas[1]), None
+        )
+
     def plan(self, candidate: Candidate) -> BatchPlan:
         return BatchPlan(candidate.batch_size, candidate.mbs, candidate.gas, self.ranks)
 

@@ -1,18 +1,21 @@
 """A search and its folder, as the jobs that tune use it."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydraspeed.autotune.candidates import Candidate
 from hydraspeed.autotune.journal import Journal, result_of
-from hydraspeed.autotune.results import TRIALS, table, trial_line, write_overlay
+from hydraspeed.autotune.results import OVERLAY, TRIALS, table, trial_line, write_overlay
 from hydraspeed.autotune.space import Space
+from hydraspeed.autotune.wandb_log import log_sweep
 from hydraspeed.config.command import Command
 from hydraspeed.errors import TrainingError
 from hydraspeed.files import read_json, write_json
 from hydraspeed.launch.job import Ending
 from hydraspeed.tracking.events import Events
+from hydraspeed.tracking.wandb_run import wandb_mode
 from hydraspeed.train import folder as folders
 
 if TYPE_CHECKING:
@@ -55,7 +58,7 @@ class Sweep:
 
     def begin(self) -> str | None:
         # After a search that ended without a winner, the user has mended something, so all is tried anew.
-        exhausted = self.summary.get("searched") and self.winner is None
+        exhausted = "configured" in self.summary and self.winner is None
         if exhausted or not folders.holds(self.folder, conditions_of(self.space)):
             (self.folder / TRIALS).unlink(missing_ok=True)
             Journal(self.folder).clear()
@@ -66,9 +69,12 @@ class Sweep:
         Journal(self.folder).note(began=True)
         return warning
 
-    def run(self, rank: "Rank", workload: "Workload") -> Candidate:
+    def run(self, rank: "Rank", workload: "Workload", log_to_wandb: bool = False) -> Candidate:
         from hydraspeed.autotune.tuner import Tuner
 
+        first, settings = rank.team.rank == 0, self.space.variants[0].settings
+        if first and wandb_mode(settings.wandb) != "disabled":
+            import wandb  # noqa: F401  # A real run's rank 0 holds this too, so the trials' peaks must.
         tuner = Tuner(self.space, self.folder, self.log_folder or self.folder, rank, workload)
         if not tuner.resumed:
             rows = [["Sweep", f"{len(self.space.candidates)} candidates on {self.space.ranks} ranks"]]
@@ -78,14 +84,21 @@ class Sweep:
         winner = tuner.run()
         verdicts = {each: tuner.evidence.verdict(each) for each in self.space.candidates}
         lines = {each: trial_line(self.space, each, result) for each, result in verdicts.items() if result}
-        best = lines[winner] if winner else None
-        rank.events.emit("table", **table(list(lines.values()), best))
-        if rank.team.rank == 0:
-            if winner:
-                write_overlay(self.folder, self.space, winner)
-            self.write_summary(
-                "done" if winner else "failed", winner, best, searched=True, memory_limit_mb=tuner.limit_mb
-            )
+        rank.events.emit("table", **table(list(lines.values()), lines[winner] if winner else None))
+        if first:
+            self._write_results(lines, winner, tuner.limit_mb)
+        if first and log_to_wandb:
+            with folders.wandb_run_of(
+                self.folder, settings, rank.events, folders.read_record(self.folder)["id"]
+            ) as run:
+                run.do(
+                    partial(
+                        log_sweep,
+                        lines=list(lines.values()),
+                        summary=self.summary,
+                        overlay=self.folder / OVERLAY,
+                    )
+                )
         rank.team.barrier()
         if winner is None:
             raise TrainingError(_why_nothing_won(list(lines.values())))
@@ -110,12 +123,25 @@ class Sweep:
     def progress(self) -> int:
         return sum(map(len, Journal(self.folder).results().values()))
 
-    def write_summary(
-        self, status: str, winner: Candidate | None = None, best: dict[str, Any] | None = None, **more: Any
+    def record_ending(self, ending: Ending) -> None:
+        summary = {"format": folders.FORMAT, "best": None, "command": None} | self.summary
+        write_json(self.folder / folders.SUMMARY, summary | {"status": ending.status, "error": ending.error})
+
+    def _write_results(
+        self, lines: dict[Candidate, dict[str, Any]], winner: Candidate | None, limit_mb: float
     ) -> None:
-        command = str(self.training_command.plus(*self.space.overrides(winner))) if winner else None
-        summary = {"format": folders.FORMAT, "status": status, "best": best, "command": command}
-        write_json(self.folder / folders.SUMMARY, summary | {"world_size": self.space.ranks} | more)
+        if winner:
+            write_overlay(self.folder, self.space, winner)
+        summary = {
+            "format": folders.FORMAT,
+            "status": "done" if winner else "failed",
+            "best": lines[winner] if winner else None,
+            "command": str(self.training_command.plus(*self.space.overrides(winner))) if winner else None,
+            "configured": lines[self.space.configured] if self.space.configured else None,
+            "world_size": self.space.ranks,
+            "memory_limit_mb": limit_mb,
+        }
+        write_json(self.folder / folders.SUMMARY, summary)
 
 
 def _why_nothing_won(lines: list[dict[str, Any]]) -> str:

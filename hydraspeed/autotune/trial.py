@@ -104,7 +104,7 @@ class Trial:
         stepper, _ = self._warm_up(engine)
         engine._saver.copy(capture(engine._strategy, {}, {}, skip_frozen=False))
         engine._strategy.courier.start_audit()
-        stepper.losses(self._step(stepper)[2])
+        stepper.metrics(self._step(stepper, logged=True)[2])
         engine._strategy.courier.finish_audit()
         samples = min(self._plan.mbs * self._plan.ranks, self._settings.trainer.eval_samples or sys.maxsize)
         if self._settings.trainer.eval_samples != 0:
@@ -120,8 +120,9 @@ class Trial:
         # The update costs the same, and every step sees the weights that the first saw.
         for group in engine.optimizer.param_groups:
             group["lr"] = 0.0
-        on_error = self._note_failure if engine._strategy.survives_a_failed_pass else None
-        stepper = Stepper(self._workload.task, engine, self._team, self._settings.backward, on_error)
+        stepper = Stepper(
+            self._workload.task, engine, self._team, self._settings.backward, self._note_failure
+        )
         courier, error = engine._strategy.courier, 0.0
         while engine.global_steps == engine.skipped_steps:
             courier.start_audit()
@@ -129,12 +130,12 @@ class Trial:
             error = courier.finish_audit()
             if error == math.inf:
                 break
-        stepper.losses(result)
+        stepper.metrics(result)
         for _ in range(_WARM_UP_STEPS - 1):
             self._step(stepper)
         return stepper, error
 
-    def _step(self, stepper: Stepper) -> tuple[float, float, StepResult]:
+    def _step(self, stepper: Stepper, logged: bool = False) -> tuple[float, float, StepResult]:
         """The slowest rank's estimate of a whole step's time, and the time that it really took."""
         self._steps += 1
         plan, device = self._plan, self._team.device
@@ -153,7 +154,7 @@ class Trial:
 
         start = time.perf_counter()
         seed_everything(derive_seed(self._settings.seed, "step", self._steps, self._team.rank), device)
-        result = stepper.run(micro_batches, before_pass=mark)
+        result = stepper.run(micro_batches, logged, before_pass=mark)
         seconds = _now(device) - start + loading
         if plan.gas > passes and len(marks) == 2:
             seconds += (plan.gas - passes) * (

@@ -49,9 +49,11 @@ OmegaConf.register_new_resolver("hydraspeed.folder", output_folder, replace=True
 def settings_from(config: DictConfig, job_number: int | None = None) -> Settings:
     values = {str(key): _plain(config, str(key)) for key in config if key != "hydra"}
     folder = Path(output_folder(values.get("output_dir")))
-    return validate(
+    settings = validate(
         Settings, values | {"output_dir": str(folder if job_number is None else folder / str(job_number))}
     )
+    settings.for_engine()  # Refuses settings that do not go together.
+    return settings
 
 
 def _plain(config: DictConfig, key: str) -> Any:

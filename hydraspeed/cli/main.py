@@ -4,6 +4,7 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
 import hydra
@@ -11,13 +12,12 @@ import hydra
 import hydraspeed
 from hydraspeed.cli import arguments, compose, invocation
 from hydraspeed.cli.execute import JobFailed
-from hydraspeed.cli.export import export
 from hydraspeed.cli.train import Escape, train
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.job import environment
 from hydraspeed.tracking.terminal import complain, say
 
-COMMANDS = ("train", "export")
+COMMANDS = ("train", "report", "export", "convert", "dashboard")
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -68,7 +68,22 @@ def _run_tool(words: Sequence[str]) -> None:
     tool = commands.add_parser("export", description="Write the weights of a run's newest checkpoint.")
     tool.add_argument("run", metavar="DIR", type=Path, help="the run's output_dir")
     tool.add_argument("out", metavar="OUT", type=Path, help="the folder that gets model.safetensors")
-    tool.set_defaults(function=export)
+    tool.set_defaults(function="export")
+
+    tool = commands.add_parser("convert", description="Print a DeepSpeed config as an `experiment` overlay.")
+    tool.add_argument("path", metavar="FILE", type=Path, help="the DeepSpeed JSON file")
+    tool.set_defaults(function="convert")
+
+    tool = commands.add_parser("report", description="Write DIR/report.html for a run, sweep or multirun.")
+    tool.add_argument("folder", metavar="DIR", type=Path, help="the output_dir")
+    tool.set_defaults(function="report")
+
+    tool = commands.add_parser("dashboard", description="Create the W&B workspace.")
+    tool.add_argument("--project", default="hydraspeed", help="as wandb.project")
+    tool.add_argument("--entity", help="as wandb.entity")
+    tool.add_argument("--dry-run", action="store_true", help="print the workspace, and save nothing")
+    tool.set_defaults(function="dashboard")
 
     options = vars(parser.parse_args(words))
-    options.pop("function")(**options)
+    name = options.pop("function")
+    getattr(import_module(f"hydraspeed.cli.{name}"), name)(**options)

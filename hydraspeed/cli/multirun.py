@@ -36,6 +36,10 @@ def launch(
                 say(f"Job {number}: {command_of_job(overrides).without('output_dir').overrides_text}", "bold")
             unfinished.remove(execution)
             returns.append(_finish(context, job_config, execution))
+        if execution.launcher.speaks and len(list(execution.job.folder.parent.glob("*/metrics.jsonl"))) > 1:
+            from hydraspeed.report.page import write_report
+
+            say(f"All jobs side by side: {write_report(execution.job.folder.parent)}")
         return returns
     finally:
         for execution in unfinished:

@@ -16,7 +16,9 @@ from hydraspeed.cli.compose import settings_from
 from hydraspeed.cli.execute import Execution, launcher_for
 from hydraspeed.cli.train import check_classes
 from hydraspeed.config.command import key_of
+from hydraspeed.config.support import UnsupportedError
 from hydraspeed.errors import ConfigError
+from hydraspeed.tracking.terminal import complain
 
 MAX_VARIANTS = 256
 # One group of ranks and one set of rules serve the whole sweep.
@@ -35,18 +37,21 @@ def sweep(context: HydraContext, config: DictConfig, arguments: list[str]) -> No
     combinations = list(islice(product(*dimensions.values()), MAX_VARIANTS + 1))
     if len(combinations) > MAX_VARIANTS:
         raise ConfigError(f"autotune: the sweep has more than {MAX_VARIANTS} variants, which is the limit.")
-    variants = tuple(
-        Variant(
-            overrides,
-            settings_from(context.config_loader.load_sweep_config(config, [*fixed, *overrides])),
-            pinned,
-        )
-        for overrides in combinations
-    )
+    variants, refusals = [], []
+    for overrides in combinations:
+        try:
+            job_config = context.config_loader.load_sweep_config(config, [*fixed, *overrides])
+            variants.append(Variant(overrides, settings_from(job_config), pinned))
+        except UnsupportedError as refusal:
+            refusals.append(refusal)
+    if not variants:
+        raise refusals[0]
+    for reason in dict.fromkeys(map(str, refusals)):
+        complain(f"Left out of the sweep: {reason}", "yellow")
     if variants[0].settings.autotune.search is None:
         raise ConfigError("autotune.search: a sweep needs grid or fast.")
     launcher = launcher_for(variants[0].settings)
-    space = Space(variants, launcher.ranks)
+    space = Space(tuple(variants), launcher.ranks)
     for variant in variants:
         check_classes(variant.settings)
     command = invocation.current()

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from hydraspeed.comm.clock import Clock
 from hydraspeed.comm.codec import Codec
 from hydraspeed.comm.exchange import Exchange, ScaledExchange, link_for
 from hydraspeed.comm.team import Team, polite_threads
@@ -19,17 +20,43 @@ class Courier:
 
     def __init__(self, exchange: Exchange, team: Team, dtype: torch.dtype, device: torch.device) -> None:
         self._exchange = exchange
+        self._team = team
         self._exact = ScaledExchange(link_for(team.gradients, device), Codec(dtype))
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._threads = ThreadPoolExecutor(exchange.lanes, thread_name_prefix="hydraspeed-exchange")
         self._audits: list[Tensor] | None = None
         self.bytes_sent = 0
+        self.clock = Clock(device)
+
+    @property
+    def needs_alignment(self) -> bool:
+        return self._exchange.needs_alignment
 
     def average(self, values: Tensor, tag: int) -> Wait:
         """Start averaging. Nothing may touch `values` until the function that is returned has been called."""
+
+        def average(exchange: Exchange, target: Tensor) -> Tensor:
+            exchange.average(target, tag)
+            return target
+
         self.bytes_sent += self._exchange.bytes_to_average(len(values))
-        average = self._exchange.average if self._audits is None else self._average_and_audit
-        return self._start(lambda: average(values, tag))
+        return self._start(lambda: self._audited(average, values))
+
+    def reduce_scatter(self, values: Tensor, tag: int, keep: Callable[[Tensor], object] = id) -> Wait:
+        """Likewise, but only this rank's slice gets the mean. `keep` is then called with it."""
+        self.bytes_sent += self._exchange.bytes_to_scatter(len(values))
+        return self._start(
+            lambda: keep(self._audited(lambda how, target: how.reduce_scatter(target, tag), values))
+        )
+
+    def all_gather(self, weights: Tensor, tag: int) -> Wait:
+        """Fill in the other ranks' slices. Weights are never rounded."""
+        self.bytes_sent += self._exact.bytes_to_scatter(len(weights))
+        return self._start(lambda: self._exact.all_gather(weights, tag))
+
+    def free_buffers(self) -> None:
+        """For stages whose point is memory. Nothing may be in flight."""
+        self._exchange.workspace.clear()
 
     def start_audit(self) -> None:
         """From here on, exchange at full precision too and compare. Every rank must call this."""
@@ -41,24 +68,32 @@ class Courier:
         It is infinite if the wire overflowed, and NaN if the gradient was not finite to begin with.
         """
         audits, self._audits = self._audits, None
-        if not audits:
-            return 0.0
-        # Sorted, since threads finish in any order and all ranks must get the same bits.
-        error, exact = torch.stack(audits).square().sort(dim=0).values.sum(dim=0).tolist()
+        self._exact.workspace.clear()
+        error, exact = self._team.sum(torch.stack(audits).square().sum(dim=0).tolist() if audits else [0, 0])
         if not math.isfinite(exact):
             return math.nan
         return math.inf if math.isnan(error) else math.sqrt(error / exact) if exact else 0.0
 
-    def _average_and_audit(self, values: Tensor, tag: int) -> None:
-        assert self._audits is not None
-        exact = values.clone()
-        self._exact.average(exact, tag)
-        self._exchange.average(values, tag)
+    def _audited(self, operation: Callable[[Exchange, Tensor], Tensor], values: Tensor) -> Tensor:
+        if self._audits is None:
+            return operation(self._exchange, values)
+        exact = operation(self._exact, values.clone())
+        result = operation(self._exchange, values)
         size = torch.linalg.vector_norm(exact, dtype=torch.float64)
-        error = torch.linalg.vector_norm(exact.sub_(values), dtype=torch.float64)
+        error = torch.linalg.vector_norm(exact.sub_(result), dtype=torch.float64)
         self._audits.append(torch.stack([error, size]))
+        return result
 
-    def _start(self, work: Callable[[], None]) -> Wait:
+    def _start(self, work: Callable[[], object]) -> Wait:
+        done = self._submit(work)
+
+        def wait() -> None:
+            with self.clock.phase("exchange"):
+                done()
+
+        return wait
+
+    def _submit(self, work: Callable[[], object]) -> Wait:
         if self._stream is None:
             with polite_threads():
                 return self._threads.submit(work).result

@@ -7,34 +7,49 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hydraspeed.comm.codec import ALIGNMENT, WIRE_DTYPES, Codec, align, codec_for, scratch_length
+from hydraspeed.comm.codec import ALIGNMENT, WIRE_DTYPES, BlockCodec, Codec, align, codec_for, scratch_length
 from hydraspeed.comm.link import DirectLink, Link
 from hydraspeed.comm.team import Team
 from hydraspeed.config.engine import EngineSettings
 
+# torch 2.13 renamed it, and warns about the old name.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+class Workspace:
+    """Buffers that each thread keeps between exchanges: fresh ones cost more than the codec does."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[int, str, torch.dtype], Tensor] = {}
+
+    def get(self, name: str, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        key = threading.get_ident() if device.type == "cpu" else 0, name, dtype
+        buffer = self._buffers.get(key)
+        if buffer is None or len(buffer) < length:
+            buffer = self._buffers[key] = torch.empty(length, dtype=dtype, device=device)
+        return buffer[:length]
+
+    def clear(self) -> None:
+        self._buffers.clear()
+
 
 class Exchange(Protocol):
-    """Lengths are multiples of ALIGNMENT × ranks. Exchanges that overlap in time have different tags."""
+    """Lengths are multiples of the rank count. Exchanges that overlap in time have different tags."""
 
     lanes: int
+    # Whether a rank's slice, and each tensor in it, must start at a multiple of ALIGNMENT.
+    needs_alignment: bool
+    workspace: Workspace
 
     def average(self, values: Tensor, tag: int) -> None: ...
+
+    def reduce_scatter(self, values: Tensor, tag: int) -> Tensor:
+        """Put the mean in this rank's slice of `values`, and return that slice."""
 
     def bytes_to_average(self, count: int) -> int:
         """What one rank sends for `count` values."""
 
-
-class Workspace(threading.local):
-    """Buffers that each thread keeps between exchanges: fresh ones cost more than the codec does."""
-
-    def __init__(self) -> None:
-        self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
-
-    def get(self, name: str, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        buffer = self._buffers.get((name, dtype))
-        if buffer is None or len(buffer) < length:
-            buffer = self._buffers[name, dtype] = torch.empty(length, dtype=dtype, device=device)
-        return buffer[:length]
+    def bytes_to_scatter(self, count: int) -> int: ...
 
 
 class ScaledExchange:
@@ -45,16 +60,16 @@ class ScaledExchange:
 
     def __init__(self, link: Link, codec: Codec) -> None:
         self.lanes = link.lanes
+        self.needs_alignment = isinstance(codec, BlockCodec)
         self._link = link
         self._codec = codec
-        self._workspace = Workspace()
+        self.workspace = Workspace()
 
     def average(self, values: Tensor, tag: int) -> None:
         self.reduce_scatter(values, tag)
         self.all_gather(values, tag)
 
     def reduce_scatter(self, values: Tensor, tag: int) -> Tensor:
-        """Put the mean in this rank's slice of `values`, and return that slice."""
         link, codec = self._link, self._codec
         slices = outgoing = values.view(link.size, -1)
         own, scratch = slices[link.rank], self._scratch(slices)
@@ -83,46 +98,70 @@ class ScaledExchange:
             codec.decode(message, target)
 
     def bytes_to_average(self, count: int) -> int:
+        return 2 * self.bytes_to_scatter(count)
+
+    def bytes_to_scatter(self, count: int) -> int:
         message = self._codec.message_length(count // self._link.size) * self._codec.dtype.itemsize
-        return 2 * len(self._link.peers) * message
+        return len(self._link.peers) * message
 
     def _messages(self, name: str, slices: Tensor) -> Tensor:
         ranks, count = slices.shape
         length = ranks * self._codec.message_length(count)
-        return self._workspace.get(name, length, self._codec.dtype, slices.device).view(ranks, -1)
+        return self.workspace.get(name, length, self._codec.dtype, slices.device).view(ranks, -1)
 
     def _scratch(self, slices: Tensor) -> Tensor:
         length = scratch_length(slices.shape[1], slices.device)
-        return self._workspace.get("scratch", length, slices.dtype, slices.device)
+        return self.workspace.get("scratch", length, slices.dtype, slices.device)
 
 
 class BackendExchange:
-    """DeepSpeed's way: a plain cast, then the backend's all-reduce, which sums in the wire type."""
+    """DeepSpeed's way: a plain cast, then the backend's collective, which sums in the wire type."""
 
     lanes = 1
+    needs_alignment = False
 
     def __init__(self, group: dist.ProcessGroup, dtype: torch.dtype, divide_first_by: float) -> None:
         self._group = group
         self._dtype = dtype
         self._divide_first_by = divide_first_by
-        self._workspace = Workspace()
+        # gloo's own reduce-scatter is slower than its all-reduce.
+        self._scatters = dist.get_backend(group) == "nccl"
+        self.workspace = Workspace()
 
     def average(self, values: Tensor, tag: int) -> None:
-        # Dividing before the cast saves values that are too large for the wire type.
-        if self._divide_first_by != 1:
-            values.div_(self._divide_first_by)
-        if self._dtype == values.dtype:
-            dist.all_reduce(values, group=self._group)
+        message = self._message(values)
+        dist.all_reduce(message, group=self._group)
+        self._finish(message, values)
+
+    def reduce_scatter(self, values: Tensor, tag: int) -> Tensor:
+        message = self._message(values)
+        total, own = (each.view(self._group.size(), -1)[self._group.rank()] for each in (message, values))
+        if self._scatters:
+            _reduce_scatter(total, message, group=self._group)
         else:
-            message = self._workspace.get("message", len(values), self._dtype, values.device)
-            dist.all_reduce(message.copy_(values), group=self._group)
-            values.copy_(message)
-        if self._divide_first_by != self._group.size():
-            values.div_(self._group.size() / self._divide_first_by)
+            dist.all_reduce(message, group=self._group)
+        return self._finish(total, own)
 
     def bytes_to_average(self, count: int) -> int:
         ranks = self._group.size()
         return 2 * (ranks - 1) * (count // ranks) * self._dtype.itemsize
+
+    def bytes_to_scatter(self, count: int) -> int:
+        return self.bytes_to_average(count) // (1 + self._scatters)
+
+    def _message(self, values: Tensor) -> Tensor:
+        # Dividing before the cast saves values that are too large for the wire type.
+        if self._divide_first_by != 1:
+            values.div_(self._divide_first_by)
+        if self._dtype == values.dtype:
+            return values
+        return self.workspace.get("message", len(values), self._dtype, values.device).copy_(values)
+
+    def _finish(self, total: Tensor, values: Tensor) -> Tensor:
+        if self._dtype != values.dtype:
+            values.copy_(total)
+        rest = self._group.size() / self._divide_first_by
+        return values if rest == 1 else values.div_(rest)
 
 
 def link_for(group: dist.ProcessGroup, device: torch.device) -> Link:
@@ -134,7 +173,8 @@ def exchange_for(settings: EngineSettings, team: Team, dtype: torch.dtype, devic
     comm = settings.comm
     unrounded = comm.dtype == "auto" and settings.wire_type == "fp32"
     wire = dtype if unrounded else WIRE_DTYPES[settings.wire_type]
-    if comm.algorithm == "allreduce" or (comm.algorithm == "auto" and wire == dtype):
+    backend_is_fastest = wire == dtype and (settings.stage == 0 or team.device.type == "cuda")
+    if comm.algorithm == "allreduce" or (comm.algorithm == "auto" and backend_is_fastest):
         return BackendExchange(team.gradients, wire, team.size if comm.prescale else comm.predivide_factor)
     return ScaledExchange(link_for(team.gradients, device), codec_for(wire))
 

@@ -37,6 +37,12 @@ class Team:
     def max(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.MAX)
 
+    def table(self, values: Sequence[float]) -> list[list[float]]:
+        """Every rank's numbers, in one message."""
+        before, after = len(values) * self.rank, len(values) * (self.size - 1 - self.rank)
+        flat = self.sum([*[0.0] * before, *values, *[0.0] * after])
+        return [flat[start : start + len(values)] for start in range(0, len(flat), len(values))]
+
     def any(self, *lists: Sequence[bool]) -> list[list[bool]]:
         """Which flags any rank has set, for several lists in one message."""
         merged = torch.tensor([flag for flags in lists for flag in flags], dtype=torch.uint8, device="cpu")

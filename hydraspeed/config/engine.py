@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from hydraspeed.config.base import Amount, Section, WireType
+from hydraspeed.config.support import require_supported
 
 
 class CommSettings(Section):
@@ -53,6 +54,11 @@ class EngineSettings:
     offload: bool = False
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     loss_scale: LossScaleSettings = LossScaleSettings()
+
+    def __post_init__(self) -> None:
+        zero = {"zero.stage": self.stage, "zero.offload": "cpu" if self.offload else None}
+        comm = {"comm.dtype": self.wire_type, "comm.algorithm": self.comm.algorithm}
+        require_supported({"precision": self.precision, **zero, **comm})
 
     @property
     def wire_type(self) -> str:

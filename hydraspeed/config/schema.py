@@ -47,9 +47,17 @@ class BatchSettings(Section):
 class BackwardSettings(Section):
     retain_graph: bool
     recompute: bool
-    combine: Literal["sum"]
+    combine: Literal["sum", "pcgrad"]
     clip_norm: Amount | None
     loss_weights: dict[str, Annotated[float, Field(allow_inf_nan=False), Number]]
+
+    @model_validator(mode="after")
+    def _pcgrad_needs_each_gradient(self) -> Self:
+        if self.combine == "pcgrad" and not self.retain_graph:
+            raise ValueError(
+                "backward.combine=pcgrad needs backward.retain_graph=true. backward=pcgrad sets both."
+            )
+        return self
 
 
 class ScheduleSettings(Section):
@@ -89,7 +97,10 @@ class AutotuneSettings(Section):
 
 
 class ZeroSettings(Section):
-    stage: Literal[0]
+    stage: Annotated[Count, Field(le=3)]
+    offload: Annotated[
+        Literal["cpu"] | None, BeforeValidator(lambda value: None if value in ("none", False) else value)
+    ]
 
 
 class DataSettings(Section):
@@ -101,6 +112,7 @@ class TrainerSettings(Section):
     log_every: Positive
     eval_every: Count | None
     eval_samples: Count | None
+    profile: bool
 
 
 class CheckpointSettings(Section):
@@ -122,7 +134,7 @@ class Settings(Section):
     backward: BackwardSettings
     comm: CommSettings
     zero: ZeroSettings
-    precision: Annotated[Literal["fp32"], BeforeValidator(type_name)]
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(type_name)]
     autotune: AutotuneSettings
     launch: Annotated[SerializeAsAny[LaunchSettings], BeforeValidator(launch_of_kind)]
     data: DataSettings
@@ -134,7 +146,13 @@ class Settings(Section):
 
     def for_engine(self) -> EngineSettings:
         # The trainer weighs its losses and marks the end of a step itself, so the engine's gas stays 1.
-        return EngineSettings(clip_norm=self.backward.clip_norm, comm=self.comm)
+        return EngineSettings(
+            clip_norm=self.backward.clip_norm,
+            comm=self.comm,
+            stage=self.zero.stage,
+            offload=self.zero.offload is not None,
+            precision=self.precision,
+        )
 
     def with_batch(self, size: int, mbs: int) -> Self:
         return self.model_copy(update={"batch": BatchSettings(size=size, mbs=mbs, gas=None)})

@@ -7,8 +7,9 @@ leaves the old mean as it is and averages the addition.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -16,8 +17,29 @@ from torch import Tensor
 from hydraspeed.comm.courier import Courier, Wait
 from hydraspeed.comm.team import Team
 from hydraspeed.engine.hooks import Hooks
-from hydraspeed.engine.layout import Layout, cut, view_like
+from hydraspeed.engine.layout import Layout, Readiness, cut, view_like
 from hydraspeed.errors import TrainingError
+
+UNEVEN_ZERO_GRAD = (
+    "Only some ranks called zero_grad() after their gradients had been averaged, so the step has no right "
+    "result. Call it on all ranks at the same point."
+)
+
+
+class Sender(Protocol):
+    """Gets a step's dense gradients to the other ranks. `Buckets` describes the methods."""
+
+    begun: bool
+
+    def start_over(self) -> None: ...
+
+    def sending_pass(self) -> AbstractContextManager[None]: ...
+
+    def settle(self, team: Team, riders: Sequence[bool]) -> tuple[list[bool], list[bool]]: ...
+
+    def drop(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Buckets:
@@ -29,11 +51,8 @@ class Buckets:
         self._views = [view_like(flat, *pair) for pair in zip(layout.spans, parameters, strict=True)]
         self._padding = layout.padding().to(flat.device)
         self._in_flight: dict[int, Wait] = {}
-        # How often each gradient arrived in the previous sending pass. It is only a guess at when a
-        # bucket is complete: a wrong one costs time, never correctness.
         self._expected: list[int] | None = None
-        self._arrivals: list[int] | None = None
-        self._awaited: list[int] = []
+        self._readiness: Readiness | None = None
         self._hooks = Hooks()
         for index, parameter in enumerate(parameters):
             if parameter.requires_grad:
@@ -53,16 +72,12 @@ class Buckets:
     def sending_pass(self) -> Iterator[None]:
         """Around the step's last backward pass. Afterwards `.grad` is the mean, and nothing is in flight."""
         self._begin()
-        self._arrivals = [0] * len(self._parameters)
-        self._awaited = [
-            sum(self._expected[index] for index in members) if self._expected else -1
-            for members in self._layout.members
-        ]
+        self._readiness = readiness = Readiness(self._layout, self._expected)
         try:
             yield
-            self._expected = self._arrivals
         finally:
-            self._arrivals = None
+            self._readiness = None
+        self._expected = readiness.arrivals
         self._send_the_rest()
 
     def settle(self, team: Team, riders: Sequence[bool]) -> tuple[list[bool], list[bool]]:
@@ -80,10 +95,7 @@ class Buckets:
         dropped = self._dropped_after_sending
         used, late, drops, riders = team.any(self._used, late, [dropped, not dropped], riders)
         if all(drops):
-            raise TrainingError(
-                "Only some ranks called zero_grad() after their gradients had been averaged, so the step has "
-                "no right result. Call it on all ranks at the same point."
-            )
+            raise TrainingError(UNEVEN_ZERO_GRAD)
         if any(late):
             self.flat.index_fill_(0, self._padding, 0)
             for bucket in (bucket for bucket, is_late in enumerate(late) if is_late):
@@ -118,13 +130,9 @@ class Buckets:
         if parameter.grad is None:
             return
         self._take_in(index)
-        if self._arrivals is None:
-            return
-        self._arrivals[index] += 1
-        if self._expected and self._arrivals[index] <= self._expected[index]:
-            for bucket in self._layout.buckets_of[index]:
-                self._awaited[bucket] -= 1
-            while self._sent < len(self._awaited) and self._awaited[self._sent] == 0:
+        if self._readiness is not None:
+            self._readiness.arrive(index)
+            while self._readiness.is_complete(self._sent):
                 self._send_next()
 
     @torch.no_grad()
@@ -162,3 +170,47 @@ class Buckets:
     def _wait(self) -> None:
         while self._in_flight:
             self._in_flight.pop(next(iter(self._in_flight)))()
+
+
+class ScatteredBuckets(Buckets):
+    """Stage 1's: a rank gets the mean of only its own slice of each bucket."""
+
+    def __init__(
+        self, parameters: Sequence[Tensor], layout: Layout, flat: Tensor, courier: Courier, team: Team
+    ) -> None:
+        super().__init__(parameters, layout, flat, courier)
+        self._team = team
+        self._version_when_sent = 0
+
+    def own_slice(self, bucket: int) -> Tensor:
+        return cut(self.flat, self._layout.slice_of(bucket, self._team.rank))
+
+    @contextmanager
+    def sending_pass(self) -> Iterator[None]:
+        with super().sending_pass():
+            yield
+        self._version_when_sent = self.flat._version
+
+    def settle(self, team: Team, riders: Sequence[bool]) -> tuple[list[bool], list[bool]]:
+        sent, self._version_when_sent = self._version_when_sent, 0
+        edited = bool(sent) and self.begun and not self._late and self.flat._version != sent
+        used, (edited, *riders) = super().settle(team, [edited, *riders])
+        if edited:
+            raise TrainingError(
+                "A .grad was changed between backward() and step(), but at ZeRO stage 1 a rank holds only part of "
+                "the mean there. To clip, set gradient_clipping in the config."
+            )
+        return used, riders
+
+    def _send(self, bucket: int) -> None:
+        self._in_flight[bucket] = self._courier.reduce_scatter(
+            cut(self.flat, self._layout.buckets[bucket]), bucket
+        )
+
+    def _reopen(self, bucket: int) -> None:
+        """Turn the bucket back into values whose mean over the ranks is the mean so far."""
+        if bucket not in self._late:
+            whole, own = self._layout.buckets[bucket], self._layout.slice_of(bucket, self._team.rank)
+            self.own_slice(bucket).mul_(self._team.size)
+            self.flat[whole.start : own.start] = self.flat[own.stop : whole.stop] = 0
+        super()._reopen(bucket)

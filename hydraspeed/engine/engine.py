@@ -3,30 +3,40 @@
 import math
 import os
 import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hydraspeed.comm.codec import WIRE_DTYPES
 from hydraspeed.comm.team import Team
 from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.checkpoint.reader import open_checkpoint
 from hydraspeed.engine.checkpoint.saver import Saver
 from hydraspeed.engine.checkpoint.state import capture, restore_optimizer, restore_randomness, restore_weights
+from hydraspeed.engine.getters import Getters
+from hydraspeed.engine.optimizers import require_elementwise
+from hydraspeed.engine.partitioned import Partitioned
+from hydraspeed.engine.precision import LossScale
 from hydraspeed.engine.replicated import Replicated
+from hydraspeed.engine.sharded import Sharded
 from hydraspeed.engine.strategy import Strategy
+from hydraspeed.engine.weights import HALF_TYPES
 from hydraspeed.errors import TrainingError
 
+T = TypeVar("T")
 MAX_SKIPS_IN_A_ROW = 20
 
 # For each parameter, what releases it from its engine. Two engines' hooks on one would fight.
 _releases = WeakIdKeyDictionary()
 
 
-class Engine(nn.Module):
+class Engine(Getters, nn.Module):
     def __init__(
         self,
         module: nn.Module,
@@ -34,6 +44,7 @@ class Engine(nn.Module):
         team: Team,
         settings: EngineSettings,
         lr_scheduler: Any = None,
+        blocks: Sequence[nn.Module] | None = None,
     ) -> None:
         super().__init__()
         for parameter in module.parameters():
@@ -47,7 +58,9 @@ class Engine(nn.Module):
         self.micro_steps = 0
         self._settings = settings
         self._team = team
-        self._strategy = (Replicated if team.size > 1 else Strategy)(module, optimizer, team, settings)
+        self._strategy = _strategy_for(module, optimizer, team, settings, blocks)
+        self._scale = LossScale(settings)
+        self._strategy.bare_factor = self._scale.value / settings.gas
         self._release = weakref.finalize(self, self._strategy.close)
         self._release.atexit = False
         for parameter in module.parameters():
@@ -58,14 +71,21 @@ class Engine(nn.Module):
         self._skips_in_a_row = 0
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
+        if self._settings.precision != "fp32":
+            # Scripts cast their inputs for DeepSpeed's half weights. Autocast decides that here.
+            args, kwargs = (
+                tuple(map(_widened, args)),
+                {name: _widened(value) for name, value in kwargs.items()},
+            )
+        return self._compute(lambda: self.module(*args, **kwargs))
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Add the gradient of `loss` to the step. Any number of calls cost one exchange."""
         self._require_usable()
         if scale_wrt_gas and self._settings.gas > 1:
             loss = loss / self._settings.gas
-        self._strategy.backward(loss, retain_graph, self.is_gradient_accumulation_boundary())
+        scaled = loss if self._scale.value == 1 else loss.float() * self._scale.value
+        self._strategy.backward(scaled, retain_graph, self.is_gradient_accumulation_boundary())
         return loss
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
@@ -75,16 +95,9 @@ class Engine(nn.Module):
         self.micro_steps += 1
         if not at_boundary:
             return
-        self._strategy.reduce()
-        # All ranks hold the same reduced gradient, so they reach the same verdict without a message.
-        norm = self._grad_norm = math.sqrt(self._strategy.gradient_square_sum())
-        if math.isfinite(norm):
-            self._strategy.update(self._clip_factor(norm))
-            if self.lr_scheduler is not None:
-                self.lr_scheduler.step(**(lr_kwargs or {}))
-        self._strategy.end_step()
-        self.global_steps += 1
-        self._count_skip(not math.isfinite(norm))
+        with self._strategy.courier.clock.phase("exchange"):
+            self._strategy.reduce()
+        self._update(lr_kwargs)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop what has accumulated."""
@@ -173,11 +186,32 @@ class Engine(nn.Module):
                 raise
             return getattr(self.module, name)
 
+    def _update(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Clip the reduced gradient and apply it, or skip the step. All ranks get one norm, and so one verdict."""
+        with self._strategy.courier.clock.phase("optimizer"):
+            norm = self._grad_norm = math.sqrt(self._strategy.gradient_square_sum()) / self._scale.value
+            if math.isfinite(norm):
+                self._strategy.update(self._clip_factor(norm) / self._scale.value)
+                if self.lr_scheduler is not None:
+                    self.lr_scheduler.step(**(lr_kwargs or {}))
+            self._strategy.end_step()
+        self.global_steps += 1
+        self._count_skip(not math.isfinite(norm))
+
+    def _compute(self, work: Callable[[], T]) -> T:
+        """Run anything that uses the model, with its weights at hand and in the compute type."""
+        precision = self._settings.precision
+        with (
+            nullcontext() if precision == "fp32" else torch.autocast(self.device.type, WIRE_DTYPES[precision])
+        ):
+            return self._strategy.forward(work)
+
     def _progress(self) -> dict[str, Any]:
         return {
             "steps": self.global_steps,
             "skipped_steps": self.skipped_steps,
             "skips_in_a_row": self._skips_in_a_row,
+            "loss_scale": self._scale.state_dict(),
             "scheduler": None if self.lr_scheduler is None else self.lr_scheduler.state_dict(),
         }
 
@@ -185,6 +219,8 @@ class Engine(nn.Module):
         self.global_steps, self.skipped_steps = progress["steps"], progress["skipped_steps"]
         self.micro_steps = self.global_steps * self._settings.gas
         self._skips_in_a_row = progress["skips_in_a_row"]
+        self._scale.load_state_dict(progress["loss_scale"])
+        self._strategy.bare_factor = self._scale.value / self._settings.gas
         if with_scheduler and self.lr_scheduler is not None and progress["scheduler"] is not None:
             self.lr_scheduler.load_state_dict(progress["scheduler"])
 
@@ -195,7 +231,9 @@ class Engine(nn.Module):
 
     def _count_skip(self, skipped: bool) -> None:
         self.skipped_steps += skipped
-        self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
+        self._skips_in_a_row = self._skips_in_a_row + 1 if skipped and not self._scale.can_shrink else 0
+        self._scale.update(overflowed=skipped)
+        self._strategy.bare_factor = self._scale.value / self._settings.gas
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise TrainingError(
                 f"The gradient was not finite in {self._skips_in_a_row} steps in a row, so all of them were "
@@ -207,3 +245,25 @@ class Engine(nn.Module):
             raise TrainingError("This engine was destroyed, or its model was given to a newer engine.")
         if self.optimizer is None:
             raise TrainingError("This engine has no optimizer. Pass one to initialize().")
+
+
+def _strategy_for(
+    module: nn.Module,
+    optimizer: Optimizer | None,
+    team: Team,
+    settings: EngineSettings,
+    blocks: Sequence[nn.Module] | None,
+) -> Strategy:
+    if team.size == 1 and not settings.offload:
+        return Strategy(module, optimizer, team, settings)
+    if settings.stage == 0:
+        return Replicated(module, optimizer, team, settings)
+    if optimizer is not None:
+        require_elementwise(optimizer, settings.stage, team.device)
+    if settings.stage == 3 or settings.offload:
+        return Sharded(module, optimizer, team, settings, blocks)
+    return Partitioned(module, optimizer, team, settings)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_TYPES else value

@@ -1,6 +1,7 @@
-"""Hooks around the moment at which autograd adds to a parameter's `.grad`."""
+"""What an engine attaches to the user's objects, kept together so that all of it can be taken off."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 class Hooks:
     def __init__(self) -> None:
         self._handles: list[Any] = []
+        self._restorations: list[Callable[[], object]] = []
         # Autograd drops a parameter's accumulator, and its hooks, unless someone holds it.
         self._accumulators: list[Any] = []
 
@@ -22,6 +24,14 @@ class Hooks:
     def after_accumulation(self, parameter: Tensor, hook: Callable[..., None]) -> None:
         self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
 
+    def replace(self, owner: Any, method: str, function: Callable[..., Any]) -> None:
+        """Shadow a method on one object."""
+        own = vars(owner)
+        self._restorations.append(
+            partial(own.__setitem__, method, own[method]) if method in own else partial(own.pop, method, None)
+        )
+        own[method] = function
+
     def keep(self, handle: Any) -> None:
         self._handles.append(handle)
 
@@ -29,4 +39,6 @@ class Hooks:
         for handle in self._handles:
             handle.remove()
         self._handles.clear()
+        while self._restorations:
+            self._restorations.pop()()
         self._accumulators.clear()

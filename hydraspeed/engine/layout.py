@@ -15,6 +15,7 @@ class Layout:
     """
 
     def __init__(self, lengths: Sequence[int], bucket_length: int, ranks: int) -> None:
+        self._ranks = ranks
         self.spans: list[range] = []
         end = 0
         for length in lengths:
@@ -34,6 +35,11 @@ class Layout:
             for bucket in buckets:
                 self.members[bucket].append(index)
 
+    def slice_of(self, bucket: int, rank: int) -> range:
+        whole = self.buckets[bucket]
+        length = len(whole) // self._ranks
+        return whole[rank * length : (rank + 1) * length]
+
     def padding(self) -> Tensor:
         """The positions that belong to no parameter."""
         starts = [span.start for span in self.spans[1:]] + [self.length]
@@ -41,8 +47,37 @@ class Layout:
         return torch.cat(gaps) if gaps else torch.arange(0)
 
 
-def cut(flat: Tensor, span: range) -> Tensor:
-    return flat[span.start : span.stop]
+class Readiness:
+    """Guesses when a bucket is complete, from how often each gradient arrived in an earlier pass.
+
+    A wrong guess costs time, never correctness. With nothing to go by, no bucket is complete.
+    """
+
+    def __init__(self, layout: Layout, expected: list[int] | None) -> None:
+        self._layout = layout
+        self._expected = expected or []
+        self._awaited = (
+            [sum(expected[index] for index in members) for members in layout.members] if expected else []
+        )
+        self.arrivals = [0] * len(layout.spans)
+
+    def arrive(self, index: int) -> None:
+        self.arrivals[index] += 1
+        if self._expected and self.arrivals[index] <= self._expected[index]:
+            for bucket in self._layout.buckets_of[index]:
+                self._awaited[bucket] -= 1
+
+    def is_complete(self, bucket: int) -> bool:
+        return bucket < len(self._awaited) and self._awaited[bucket] == 0
+
+
+def overlap(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
+
+
+def cut(flat: Tensor, span: range, origin: int = 0) -> Tensor:
+    """`origin` is the position at which `flat` starts."""
+    return flat[span.start - origin : span.stop - origin]
 
 
 def view_like(flat: Tensor, span: range, parameter: Tensor) -> Tensor:

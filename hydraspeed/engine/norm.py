@@ -1,7 +1,7 @@
 """The size of a gradient that lies in many tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,9 +10,10 @@ from torch import Tensor
 _PIECE = 1 << 20
 
 
-def values_of(gradient: Tensor) -> Tensor:
-    """The stored values of a dense or coalesced gradient, which can be scaled in place."""
-    return gradient._values() if gradient.is_sparse else gradient
+def gradient_values(holders: Iterable[Tensor]) -> list[Tensor]:
+    """The stored values of dense or coalesced gradients, which can be scaled in place."""
+    gradients = (holder.grad for holder in holders if holder.grad is not None)
+    return [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
 
 
 def square_sum(tensors: Sequence[Tensor]) -> float:

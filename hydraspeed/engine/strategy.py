@@ -1,9 +1,9 @@
 """What the engine asks of a way to spread a step over ranks. The base class is the way of a single rank."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,13 @@ from hydraspeed.comm.exchange import exchange_for
 from hydraspeed.comm.team import Team
 from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.hooks import Hooks
-from hydraspeed.engine.norm import square_sum, values_of
+from hydraspeed.engine.norm import gradient_values, square_sum
+from hydraspeed.engine.optimizers import parameters_of, repoint, step_scaled
 from hydraspeed.engine.sparse import fit_gradients
+from hydraspeed.engine.weights import Placer, bottom_up, common_type, promote, require_same_model
 from hydraspeed.errors import ConfigError, TrainingError
+
+T = TypeVar("T")
 
 
 class Place(NamedTuple):
@@ -25,68 +29,84 @@ class Place(NamedTuple):
     start: int
 
 
-def parameters_of(optimizer: Optimizer | None) -> list[Tensor]:
-    return (
-        [parameter for group in optimizer.param_groups for parameter in group["params"]] if optimizer else []
-    )
-
-
 class Strategy:
     # Whether a rank can leave out passes that the others make, and still end the step with them.
     survives_a_failed_pass = True
+    # Whether each backward pass exchanges its own gradient, so that a rank never holds all of it for long.
+    reduces_every_pass = False
+    is_sharded = False
 
     def __init__(
         self, module: nn.Module, optimizer: Optimizer | None, team: Team, settings: EngineSettings
     ) -> None:
+        if getattr(optimizer, "holds_shards", False):
+            raise ConfigError("This optimizer holds an earlier engine's shards. Build a new one.")
         self.module = module
         self.optimizer = optimizer
         self.team = team
         self.settings = settings
+        # The flat pieces of sharded parameters that this rank owns. The optimizer holds these in their stead.
+        self.pieces: dict[Tensor, Place] = {}
         # An optimizer may also hold tensors from outside the model, such as a learnt temperature.
         self.parameters = list(dict.fromkeys(chain(module.parameters(), parameters_of(optimizer))))
-        self.dtype, self.device = _common_type(module, self.parameters)
+        promote([*self.parameters, *module.buffers()])
+        self.dtype = common_type(module, self.parameters)
+        real = (each.device for each in self.parameters if not each.is_meta)
+        self.device = team.device if team.device.type == "cuda" else next(real, team.device)
         self.courier = Courier(
             exchange_for(settings, team, self.dtype, self.device), team, self.dtype, self.device
         )
         # What a bare `loss.backward()` is multiplied by, so that it counts as `engine.backward(loss)` does.
-        self.bare_factor = 1 / settings.gas
+        self.bare_factor = 1.0
         self._in_engine = False
         self._hooks = Hooks()
         self._watched: set[Tensor] = set()
+        require_same_model(team, [*self.parameters, *module.buffers()])
+        inside = set(module.parameters())
+        for parameter in (each for each in self.parameters if each not in inside):
+            parameter.data = parameter.data.to(self.device)
+            team.copy_from_first([parameter])
+        self._place_model(Placer(module, team, self.device))
         self._watch_new_parameters()
         if optimizer is not None:
             self._hooks.keep(optimizer.register_step_pre_hook(self._refuse_bare_update))
+
+    def forward(self, work: Callable[[], T]) -> T:
+        """Run something that uses the model."""
+        return work()
 
     def backward(self, loss: Tensor, retain_graph: bool, last_micro_batch: bool) -> None:
         with self._inside():
             loss.backward(retain_graph=retain_graph)
 
     def reduce(self) -> None:
-        """Turn what has accumulated on each rank into the mean over the ranks."""
+        """Turn what has accumulated on each rank into the mean over the ranks, in the holders' `.grad`."""
         self._watch_new_parameters()
         for parameter in self.parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.coalesce()
 
-    def gradient_values(self) -> list[Tensor]:
-        """This rank's part of the reduced gradient, in as few tensors as can be."""
-        return [values_of(parameter.grad) for parameter in self.parameters if parameter.grad is not None]
+    def whole_parameters(self) -> list[Tensor]:
+        """Those whose reduced gradient every rank holds in full."""
+        return self.parameters
 
     def gradient_square_sum(self) -> float:
-        return square_sum(self.gradient_values())
+        """The same bits on every rank."""
+        total = square_sum(gradient_values(self.whole_parameters()))
+        if self.is_sharded:
+            total += self.team.sum([square_sum(gradient_values(list(self.pieces)))])[0]
+        return total
 
     def update(self, factor: float) -> None:
         """Multiply the reduced gradient by `factor`, and let the optimizer step."""
         assert self.optimizer is not None
-        if factor != 1 and (values := self.gradient_values()):
-            torch._foreach_mul_(values, factor)
         fit_gradients(self.optimizer)
         with self._inside():
-            self.optimizer.step()
+            step_scaled(self.optimizer, factor)
 
     def zero_grad(self) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
+        for holder in chain(self.parameters, self.pieces):
+            holder.grad = None
 
     def end_step(self) -> None:
         self.zero_grad()
@@ -95,35 +115,54 @@ class Strategy:
         """Running statistics differ between ranks. As under DistributedDataParallel, rank 0's count."""
         self.team.copy_from_first(list(self.module.buffers()))
 
+    def live_state(self) -> dict[str, Any]:
+        """The model's own tensors by name, at rest, for a checkpoint to read or write."""
+        return self.module.state_dict(keep_vars=True)
+
     def full_state_dict(self) -> dict[str, Any]:
         self.share_buffers()
         return {
-            name: value.detach().clone() if isinstance(value, Tensor) else value
-            for name, value in self.module.state_dict().items()
+            name: self._whole_copy(value) if isinstance(value, Tensor) else value
+            for name, value in self.live_state().items()
         }
 
     def place_of(self, tensor: Tensor) -> Place | None:
-        """Where a tensor that the optimizer holds lies in its parameter. None if it is the whole of it."""
-        return None
-
-    def weights_loaded(self) -> None:
-        """A checkpoint has overwritten the model's weights."""
+        """Where a piece or shard lies in its parameter. None if the tensor is the whole of it."""
+        return self.pieces.get(tensor)
 
     def close(self) -> None:
         self._hooks.remove()
 
+    def _place_model(self, placer: Placer) -> None:
+        placer.place(bottom_up(self.module))
+        if self.optimizer is not None:
+            repoint(self.optimizer, lambda parameter: [(parameter, None)])
+
+    def _whole_copy(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().clone()
+
     def _watch_new_parameters(self) -> list[Tensor]:
         """Those that were unfrozen, or added to the optimizer, since the last call."""
-        candidates = dict.fromkeys(chain(self.parameters, parameters_of(self.optimizer)))
-        new = [each for each in candidates if each.requires_grad and each not in self._watched]
-        self.parameters = list(candidates)
+        held = (each for each in parameters_of(self.optimizer) if each not in self.pieces)
+        self.parameters = list(dict.fromkeys(chain(self.parameters, held)))
+        new = [each for each in self.parameters if each.requires_grad and each not in self._watched]
         self._watched.update(new)
-        for parameter in new if self.bare_factor != 1 else ():
-            self._hooks.before_accumulation(parameter, self._scale_bare_gradient)
+        for parameter in new:
+            if self.place_of(parameter) is None:
+                self._scale_bare_gradients(parameter)
         return new
 
-    def _scale_bare_gradient(self, gradients: tuple[Tensor | None]) -> tuple[Tensor] | None:
-        return None if self._in_engine or gradients[0] is None else (gradients[0] * self.bare_factor,)
+    def _scale_bare_gradients(self, parameter: Tensor) -> None:
+        def scale(gradients: tuple[Tensor | None]) -> tuple[Tensor] | None:
+            return None if self._in_engine or gradients[0] is None else (gradients[0] * self.bare_factor,)
+
+        if self.settings.gas > 1 or self.settings.precision == "fp16":
+            self._hooks.before_accumulation(parameter, scale)
+
+    def _redirect_zero_grad(self) -> None:
+        """Where gradients lie in shards, the model's and the optimizer's own method would miss them."""
+        for owner in filter(lambda each: each is not None, (self.module, self.optimizer)):
+            self._hooks.replace(owner, "zero_grad", lambda set_to_none=True: self.zero_grad())
 
     def _refuse_bare_update(self, *_: object) -> None:
         if not self._in_engine:
@@ -138,19 +177,3 @@ class Strategy:
             yield
         finally:
             self._in_engine = False
-
-
-def _common_type(module: nn.Module, parameters: list[Tensor]) -> tuple[torch.dtype, torch.device]:
-    trainable = [parameter for parameter in parameters if parameter.requires_grad] or parameters
-    if not trainable:
-        raise ConfigError("The model has no parameters.")
-    first = trainable[0]
-    for parameter in trainable:
-        alike = (parameter.dtype, parameter.device) == (first.dtype, first.device)
-        if parameter.requires_grad and not (alike and parameter.dtype in (torch.float32, torch.float64)):
-            name = next((name for name, each in module.named_parameters() if each is parameter), "(unnamed)")
-            raise ConfigError(
-                f"The parameter {name} is {parameter.dtype} on {parameter.device}. Trainable parameters must "
-                "lie on one device, and be all float32 or all float64."
-            )
-    return first.dtype, first.device

@@ -38,6 +38,10 @@ class Ending:
         return {"done": 0, "refused": 2, "stopped": 128 + self.signal}.get(self.kind, 1)
 
     @property
+    def error(self) -> str | None:
+        return str(self) if self.status == "failed" else None
+
+    @property
     def status(self) -> str:
         """The word for summary.json."""
         return self.kind if self.kind in ("done", "stopped") else "failed"

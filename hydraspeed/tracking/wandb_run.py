@@ -17,10 +17,14 @@ _FINISH_TIMEOUT_S = 60
 Action = Callable[[Any], object]
 
 
+def wandb_mode(settings: WandbSettings) -> str:
+    return os.environ.get("WANDB_MODE", "auto") if settings.mode == "auto" else settings.mode
+
+
 class WandbRun:
     def __init__(self, settings: WandbSettings, folder: Path, events: Events, **identity: Any) -> None:
         """`identity` holds further arguments of `wandb.init`, such as the id, name and config."""
-        self._mode = os.environ.get("WANDB_MODE", "auto") if settings.mode == "auto" else settings.mode
+        self._mode = wandb_mode(settings)
         self._arguments = {"project": settings.project, "entity": settings.entity, "dir": folder, **identity}
         self._events = events
         self._actions: queue.SimpleQueue[Action | None] = queue.SimpleQueue()
@@ -63,6 +67,8 @@ class WandbRun:
         import wandb
 
         options = wandb.Settings(silent=True, console="off", init_timeout=_CONNECT_TIMEOUT_S)
+        if self._mode == "online":  # Over WANDB_MODE, under which login() would not even look.
+            options.mode = "online"
         wandb.setup(options)
         if self._mode not in ("offline", "dryrun"):
             try:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +49,7 @@ def evaluate(
             beat()
             batch = to_device(micro_batch.batch, engine.device)
             for totals, measure in ((losses, task.losses), (metrics, task.metrics)):
-                for name, total in measure(engine.module, batch).items():
+                for name, total in engine._compute(partial(measure, engine.module, batch)).items():
                     if micro_batch.samples:
                         totals[name] = totals.get(name, 0) + total.double()
             counts.update(micro_batch.counts)

@@ -15,6 +15,8 @@ from hydraspeed.config.schema import Settings
 from hydraspeed.config.secrets import redact
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import read_json, replacing, write_json
+from hydraspeed.tracking.events import Events
+from hydraspeed.tracking.wandb_run import WandbRun
 
 FORMAT = 1
 RECORD = "run.json"
@@ -96,6 +98,29 @@ def begin(folder: Path, kind: str, identity: Mapping[str, Any], settings: Settin
             f"This {kind} last ran on other code: git commit {_describe(earlier)}, and now {_describe(code)}."
         )
     return None
+
+
+def wandb_run_of(folder: Path, settings: Settings, events: Events, group: str | None = None) -> WandbRun:
+    """The folder's own run, under one id however often it resumes. A sweep's id is also its group."""
+    record = read_record(folder)
+    identity = {
+        "id": record["id"],
+        "name": "/".join(folder.parts[-2:]),
+        "job_type": record["kind"],
+        "group": group,
+    }
+    return WandbRun(settings.wandb, folder, events, config=redact(settings.model_dump()), **identity)
+
+
+def finish(folder: Path, events: Events) -> None:
+    """A page that cannot be written is no reason to fail a run."""
+    from hydraspeed.report.page import write_report
+
+    if any((folder / name).exists() for name in ("metrics.jsonl", "trials.jsonl")):
+        try:
+            write_report(folder)
+        except (ConfigError, OSError) as error:
+            events.warn(f"report.html could not be written: {error}")
 
 
 def _code_version() -> dict[str, str | None] | None:

@@ -24,8 +24,17 @@ def describe(settings: Settings, plan: BatchPlan, workload: Workload, engine: En
         ],
         ["Ranks", f"{team.size} on {where}" + (f", across {nodes} nodes" if nodes > 1 else "")],
         ["Batch", f"{plan.size} samples {'=' if exact else 'within'} {product}"],
+        *([["ZeRO", _zero(settings, team.size)]] if settings.zero.stage else []),
         ["Wire", _wire(settings, team.size)],
     ]
+
+
+def _zero(settings: Settings, ranks: int) -> str:
+    sharded = ("optimizer state", "optimizer state and gradients", "optimizer state, gradients and weights")
+    what = f"{sharded[settings.zero.stage - 1]} are sharded" if ranks > 1 else "one rank has nothing to shard"
+    return f"stage {settings.zero.stage}: {what}" + (
+        ", and kept in host memory" if settings.zero.offload else ""
+    )
 
 
 def _wire(settings: Settings, ranks: int) -> str:

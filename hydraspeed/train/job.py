@@ -33,8 +33,8 @@ class TrainingJob:
     settings: Settings
     ranks: int
     command: Command
-    # Where the user is listening, if not in the run's own folder.
-    events_folder: Path | None = None
+    # The sweep whose winner this trains. The user is listening there, and its W&B group is this run's.
+    sweep_folder: Path | None = None
     restarts: int = 0
 
     @property
@@ -47,7 +47,7 @@ class TrainingJob:
 
     @property
     def _events(self) -> Events:
-        return Events(self.events_folder or self.folder)
+        return Events(self.sweep_folder or self.folder)
 
     def check(self) -> bool:
         folders.check(self.folder, "run", experiment_of(self.settings, self.ranks))
@@ -67,7 +67,8 @@ class TrainingJob:
 
         if workload is None or not workload.serves(self.settings):
             workload = Workload(self.settings, rank.team)
-        return train(self.settings, workload, rank)
+        group = folders.read_record(self.sweep_folder)["id"] if self.sweep_folder else None
+        return train(self.settings, workload, rank, group)
 
     def recover(self, ending: Ending) -> bool:
         allowed = self.settings.launch.max_restarts
@@ -83,7 +84,8 @@ class TrainingJob:
     def conclude(self, ending: Ending) -> None:
         if read_json(self.folder / folders.SUMMARY).get("status") != ending.status:
             with suppress(OSError):  # A full disk may be what ended the run.
-                write_summary(self.settings, self.plan, ending.status)
+                write_summary(self.settings, self.plan, ending.status, error=ending.error)
+        folders.finish(self.folder, self._events)
 
     def closing_words(self, ending: Ending) -> str:
         summary = read_json(self.folder / folders.SUMMARY)
@@ -95,7 +97,7 @@ class TrainingJob:
                 facts.append(f"validation loss {summary['val_loss']:.4f}")
             if summary.get("samples_per_s"):
                 facts.append(f"{summary['samples_per_s']:,.0f} samples/s")
-            return f"Done: {', '.join(facts)}.\nResults are in {self.folder}"
+            return f"Done: {', '.join(facts)}.\nResults are in {self.folder} (open report.html there)"
         saved = self.progress()
         resume = f"To resume after step {saved}" if saved else "No step has been saved. To start again"
         words = f"{resume}:\n  {self.command.into(self.folder)}"

@@ -6,15 +6,14 @@ from typing import Any
 
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.schema import Settings
-from hydraspeed.config.secrets import redact
 from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import ConfigError, TrainingError
 from hydraspeed.launch.rank import Rank
-from hydraspeed.tracking.wandb_run import WandbRun
+from hydraspeed.tracking.profile import tracing
 from hydraspeed.train.batches import training_requests
 from hydraspeed.train.checkpoints import Checkpoints
 from hydraspeed.train.evaluate import evaluate, evaluating
-from hydraspeed.train.folder import read_record
+from hydraspeed.train.folder import wandb_run_of
 from hydraspeed.train.header import describe
 from hydraspeed.train.log import RunLog
 from hydraspeed.train.meter import Meter
@@ -26,15 +25,15 @@ from hydraspeed.train.summary import write_summary
 from hydraspeed.train.workload import Workload
 
 
-def train(settings: Settings, workload: Workload, rank: Rank) -> int:
+def train(settings: Settings, workload: Workload, rank: Rank, group: str | None) -> int:
     """Returns the signal that the run stopped for, or 0 when it is done."""
     folder, team = Path(settings.output_dir), rank.team
     plan = settings.batch.plan(team.size)
     engine = workload.build_engine(settings)
     rank.events.emit("facts", rows=describe(settings, plan, workload, engine))
-    with _wandb_run(settings, rank) if team.rank == 0 else nullcontext() as wandb:
+    with wandb_run_of(folder, settings, rank.events, group) if team.rank == 0 else nullcontext() as wandb:
         log = RunLog(folder, settings.trainer.steps, rank.events, wandb)
-        meter = Meter(engine, team, plan.size)
+        meter = Meter(engine, team)
         _run_steps(settings, plan, workload, engine, rank, log, meter)
         done = engine.global_steps >= settings.trainer.steps
         if done and engine.skipped_steps == engine.global_steps:
@@ -51,7 +50,7 @@ def train(settings: Settings, workload: Workload, rank: Rank) -> int:
         if done:
             seed_everything(settings.seed, engine.device)
             with evaluating(engine.module):
-                if text := workload.task.sample(engine.module):
+                if text := engine._compute(lambda: workload.task.sample(engine.module)):
                     rank.events.emit("sample", text=text)
     team.barrier()
     return signal
@@ -87,35 +86,46 @@ def _run_steps(
     # Only now may W&B start: a worker that is forked while it does would hold its pipes open, and block it.
     log.rewind(engine.global_steps)
     rank.pulse.stops_by_itself = True
-    for step in steps:
-        last = step == trainer.steps
-        validated = last or _is_due(step, trainer.eval_every)
-        logged = validated or step == 1 or _is_due(step, trainer.log_every)
-        beat()
-        meter.start(step, logged)
-        for group, peak in zip(engine.optimizer.param_groups, peak_rates, strict=True):
-            group["lr"] = peak * rate_factor(settings.schedule, step, trainer.steps)
-        seed_everything(derive_seed(settings.seed, "step", step, team.rank), engine.device)
-        result = stepper.run(next(batches), wants_stop=bool(rank.stop.signal), before_pass=lambda _: beat())
-        meter.stop()
+    trace = Path(settings.output_dir, "logs") / f"trace-rank-{team.rank}.json" if trainer.profile else None
+    with tracing(trace, len(steps)) as traced:
+        for step in steps:
+            last = step == trainer.steps
+            validated = last or _is_due(step, trainer.eval_every)
+            logged = validated or step == 1 or _is_due(step, trainer.log_every)
+            for group, peak in zip(engine.optimizer.param_groups, peak_rates, strict=True):
+                group["lr"] = peak * rate_factor(settings.schedule, step, trainer.steps)
 
-        if logged:
-            metrics: dict[str, Any] = stepper.losses(result)
-            metrics["train/grad_norm"] = engine.get_global_grad_norm()
-            metrics["train/lr"] = engine.optimizer.param_groups[0]["lr"]
-            metrics["train/skipped_steps"] = engine.skipped_steps
-            metrics |= meter.read()
-            if validated:
-                metrics |= evaluate(workload, engine, settings, plan.mbs, beat)
-            log.record(step, metrics)
-        log.progress(step)
+            beat()
+            with meter.step(step, logged):
+                with meter.phase("data"):
+                    micro_batches = next(batches)
+                seed_everything(derive_seed(settings.seed, "step", step, team.rank), engine.device)
+                result = stepper.run(micro_batches, logged, bool(rank.stop.signal), lambda _: beat())
+            meter.count(result.counts)
+            traced()
 
-        if last or result.stop_requested or _is_due(step, settings.checkpoint.every):
-            checkpoints.save(position, last=last or result.stop_requested)
-        if result.stop_requested:
-            break
-        checkpoints.poll()
+            if logged:
+                metrics = stepper.metrics(result) | _optimizer_metrics(engine) | meter.read()
+                if validated:
+                    metrics |= evaluate(workload, engine, settings, plan.mbs, beat)
+                log.record(step, metrics)
+            log.progress(step)
+
+            if last or result.stop_requested or _is_due(step, settings.checkpoint.every):
+                checkpoints.save(position, last=last or result.stop_requested)
+            if result.stop_requested:
+                break
+            checkpoints.poll()
     rank.pulse.expect_progress(None)
+
+
+def _optimizer_metrics(engine: Engine) -> dict[str, Any]:
+    return {
+        "train/grad_norm": engine.get_global_grad_norm(),
+        "train/lr": engine.get_lr()[0],
+        "train/skipped_steps": engine.skipped_steps,
+        **({"train/loss_scale": engine._scale.value} if engine.fp16_enabled() else {}),
+    }
 
 
 def _is_due(step: int, every: int | None) -> bool:
@@ -128,12 +138,3 @@ def _require_same_data(saved: dict[str, Any], position: dict[str, int]) -> None:
             f"task: the training set had {saved['dataset_length']} samples when this run began, and now has "
             f"{position['dataset_length']}. Restore the data, or choose a new output_dir."
         )
-
-
-def _wandb_run(settings: Settings, rank: Rank) -> WandbRun:
-    folder = Path(settings.output_dir)
-    config = redact(settings.model_dump())
-    name = "/".join(folder.parts[-2:])
-    return WandbRun(
-        settings.wandb, folder, rank.events, id=read_record(folder)["id"], name=name, config=config
-    )

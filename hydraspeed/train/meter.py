@@ -1,59 +1,82 @@
 """What a logged step reports about speed, memory and the wire."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from hydraspeed.comm.team import Team
 from hydraspeed.engine.engine import Engine
 from hydraspeed.tracking.memory import peak_mb
+from hydraspeed.train.tally import Counts
 
 # An audit exchanges the gradient a second time, so audits are this far apart.
 _STEPS_BETWEEN_AUDITS = 200
+_PHASES = ("data", "forward", "backward", "exchange", "optimizer")
 
 
 class Meter:
-    """Times the steps themselves. Validation and saving lie between `stop` and the next `start`."""
+    """Times the steps themselves. Validation, logging and saving lie outside them."""
 
-    def __init__(self, engine: Engine, team: Team, batch_size: int) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, team: Team) -> None:
+        self._device = engine.device
         self._courier = engine._strategy.courier
+        self.phase = self._courier.clock.phase
         self._team = team
-        self._batch_size = batch_size
-        self._began = self._seconds = self._total_seconds = 0.0
-        self._steps = self._total_steps = 0
+        # Since the last reading.
+        self._seconds = self._samples = self._tokens = 0.0
+        # Since the start, less a process's first step, which pays for allocating, unless it is alone.
+        self._total_seconds = self._total_samples = self._last_seconds = 0.0
+        self._steps = 0
         self._next_audit = 0
         self._auditing = False
+        self._phases: dict[str, float] = {}
 
-    def start(self, step: int, logged: bool) -> None:
+    @contextmanager
+    def step(self, number: int, logged: bool) -> Iterator[None]:
         self._courier.bytes_sent = 0
-        self._auditing = logged and step >= self._next_audit
+        self._auditing = logged and number >= self._next_audit
         if self._auditing:
-            self._next_audit = step + _STEPS_BETWEEN_AUDITS
+            self._next_audit = number + _STEPS_BETWEEN_AUDITS
             self._courier.start_audit()
-        self._began = time.perf_counter()
+        if logged:
+            self._courier.clock.start()
+        began = time.perf_counter()
+        yield
+        if logged:
+            self._phases = self._courier.clock.stop()
+        self._last_seconds = time.perf_counter() - began
 
-    def stop(self) -> None:
-        seconds = time.perf_counter() - self._began
-        self._seconds += seconds
+    def count(self, counts: Counts) -> None:
+        """Add the step that has just ended."""
         self._steps += 1
-        # A process's first step pays for allocating, so it counts toward the total only if it is alone.
-        self._total_seconds = seconds + (self._total_seconds if self._total_steps > 1 else 0.0)
-        self._total_steps += 1
+        if self._steps == 2:
+            self._total_seconds = self._total_samples = 0.0
+        self._seconds += self._last_seconds
+        self._total_seconds += self._last_seconds
+        self._samples += counts.samples
+        self._total_samples += counts.samples
+        self._tokens += max(counts.by_name.values(), default=0)
 
     def read(self) -> dict[str, float]:
-        """The figures since the last reading. Every rank calls this."""
-        seconds, peak = self._team.max([self._seconds, peak_mb(self._engine.device)])
+        """Every rank calls this. The phases are the slowest rank's: the others' waiting is mostly for it."""
+        own = {name: self._phases.get(name, 0.0) for name in _PHASES}
+        own |= {"step": sum(self._phases.values()), "window": self._seconds, "peak": peak_mb(self._device)}
+        ranks = [dict(zip(own, row, strict=True)) for row in self._team.table(list(own.values()))]
+        slowest = max(ranks, key=lambda rank: rank["step"] - rank["exchange"])
+        seconds = max(rank["window"] for rank in ranks)
         metrics = {
-            "perf/samples_per_s": self._steps * self._batch_size / seconds,
-            "perf/peak_memory_mb": peak,
+            "perf/samples_per_s": self._samples / seconds,
+            **({"perf/tokens_per_s": self._tokens / seconds} if self._tokens else {}),
+            "perf/peak_memory_mb": max(rank["peak"] for rank in ranks),
+            "perf/slowest_rank": ranks.index(slowest),
+            **{f"time/{name}_ms": 1e3 * slowest[name] for name in ("step", *_PHASES)},
             "comm/bytes": self._courier.bytes_sent,
         }
         if self._auditing:
             metrics["comm/rel_error"] = self._courier.finish_audit()
-        self._seconds, self._steps = 0.0, 0
+        self._seconds = self._samples = self._tokens = 0.0
         return metrics
 
     @property
     def samples_per_s(self) -> float | None:
-        if not self._total_steps:
-            return None
-        return max(1, self._total_steps - 1) * self._batch_size / self._total_seconds
+        return self._total_samples / self._total_seconds if self._steps else None

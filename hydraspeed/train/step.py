@@ -1,15 +1,17 @@
 """One optimizer update, from a rank's micro-batches. Training and the tuner's trials both run this."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from hydraspeed.comm.team import Team
 from hydraspeed.config.schema import BackwardSettings
+from hydraspeed.engine.apart import GradientsApart
 from hydraspeed.engine.engine import Engine
 from hydraspeed.tasks.protocol import Task
+from hydraspeed.train import conflict
 from hydraspeed.train.batches import MicroBatch, to_device
 from hydraspeed.train.tally import Counts, Tally, local_counts, require_known_names, weighted_total
 
@@ -17,9 +19,10 @@ from hydraspeed.train.tally import Counts, Tally, local_counts, require_known_na
 @dataclass(frozen=True)
 class StepResult:
     counts: Counts
-    # This rank's sums, still on the device: reading them is left to the steps that are logged.
-    sums: dict[str, Tensor]
     stop_requested: bool
+    # This rank's sums, still on the device: reading them is left to the steps that are logged.
+    sums: dict[str, Tensor] = field(default_factory=dict)
+    gradient_metrics: dict[str, float] = field(default_factory=dict)
 
 
 class Stepper:
@@ -31,12 +34,14 @@ class Stepper:
         settings: BackwardSettings,
         on_error: Callable[[Exception], None] | None = None,
     ) -> None:
-        """With `on_error`, a rank whose pass fails still ends the step, so that no other is left waiting."""
-        self._on_error = on_error
+        """With `on_error`, a rank whose pass fails still ends the step if it can, so no other is left waiting."""
         self._task = task
         self._engine = engine
+        self._strategy = engine._strategy
+        self._phase = engine._strategy.courier.clock.phase
         self._team = team
         self._settings = settings
+        self._on_error = on_error
         self._counts = Tally(team)
         self._losses = Tally(team)
         self._checked_names = False
@@ -44,48 +49,89 @@ class Stepper:
     def run(
         self,
         micro_batches: Sequence[MicroBatch],
+        logged: bool = False,
         wants_stop: bool = False,
         before_pass: Callable[[int], None] = lambda remaining: None,
     ) -> StepResult:
         """`wants_stop` travels with the counts, so that all ranks learn of it at the same step for free."""
         samples = sum(micro_batch.samples for micro_batch in micro_batches)
-        by_name, (all_samples, stops) = self._counts.add_up(local_counts(micro_batches), samples, wants_stop)
-        result = StepResult(Counts(by_name, all_samples), {}, stops > 0)
+        with self._phase("exchange"):
+            by_name, (all_samples, stops) = self._counts.add_up(
+                local_counts(micro_batches), samples, wants_stop
+            )
+        result = StepResult(Counts(by_name, all_samples), stops > 0)
+        needs_each = self._settings.combine == "pcgrad" or (logged and self._settings.retain_graph)
+        apart = GradientsApart(self._strategy) if needs_each else None
         try:
             for number, micro_batch in enumerate(micro_batches, 1):
                 before_pass(len(micro_batches) - number)
-                self._engine.set_gradient_accumulation_boundary(number == len(micro_batches))
-                self._accumulate(micro_batch, result)
+                self._engine.set_gradient_accumulation_boundary(number == len(micro_batches) and not apart)
+                self._backward(self._forward(micro_batch, result), apart)
         except Exception as error:
-            if self._on_error is None:
+            in_step_with_others = apart is not None and self._strategy.reduces_every_pass
+            if self._on_error is None or in_step_with_others or not self._strategy.survives_a_failed_pass:
                 raise
             self._on_error(error)
         self._engine.set_gradient_accumulation_boundary(True)
-        self._engine.step()
+        if apart is None:
+            self._engine.step()
+        else:
+            self._combine(apart, result)
         return result
 
-    def losses(self, result: StepResult) -> dict[str, float]:
+    def metrics(self, result: StepResult) -> dict[str, float]:
         """The step's losses over all ranks, under their names in metrics.jsonl. Every rank calls this."""
         sums, _ = self._losses.add_up({name: total.item() for name, total in result.sums.items()})
         if not self._checked_names:
             require_known_names(result.counts, self._settings.loss_weights, sums)
             self._checked_names = True
         means = result.counts.means(sums)
-        total = weighted_total(means, self._settings.loss_weights)
-        return {"train/loss": total} | {f"train/loss/{name}": mean for name, mean in means.items()}
+        losses = {f"train/loss/{name}": mean for name, mean in means.items()}
+        return {
+            "train/loss": weighted_total(means, self._settings.loss_weights),
+            **losses,
+            **result.gradient_metrics,
+        }
 
-    def _accumulate(self, micro_batch: MicroBatch, result: StepResult) -> None:
+    def _forward(self, micro_batch: MicroBatch, result: StepResult) -> dict[str, Tensor]:
+        """Each loss's term of the step's loss."""
         engine = self._engine
-        sums = self._task.losses(engine.module, to_device(micro_batch.batch, engine.device))
-        terms = []
+        with self._phase("data"):
+            batch = to_device(micro_batch.batch, engine.device)
+        with self._phase("forward"):
+            sums = engine._compute(lambda: self._task.losses(engine.module, batch))
+        terms = {}
         for name, total in sorted(sums.items()):
             # The engine averages over ranks, and we want their sum.
             weight = self._settings.loss_weights.get(name, 1.0) * result.counts.share(name) * self._team.size
             if total.requires_grad:
-                terms.append(total * (weight if micro_batch.samples else 0.0))
+                wide = total.to(torch.promote_types(total.dtype, torch.float32))
+                terms[name] = wide * (weight if micro_batch.samples else 0.0)
             if micro_batch.samples:
                 result.sums[name] = result.sums.get(name, 0) + total.detach().double()
+        return terms
+
+    def _backward(self, terms: dict[str, Tensor], apart: GradientsApart | None) -> None:
         if len(terms) > 1 and not self._settings.retain_graph:
-            terms = [torch.stack(terms).sum()]
-        for number, term in enumerate(terms, 1):
-            engine.backward(term, retain_graph=number < len(terms))
+            terms = {"all": torch.stack(list(terms.values())).sum()}
+        names = self._known_names(terms) if apart and self._strategy.reduces_every_pass else list(terms)
+        with self._phase("backward"):
+            for name in names:
+                if name in terms:
+                    term = terms.pop(name)
+                    self._engine.backward(term, retain_graph=bool(terms))
+                if apart:
+                    apart.keep(name)
+
+    def _combine(self, apart: GradientsApart, result: StepResult) -> None:
+        names = self._known_names(result.sums)
+        with self._phase("optimizer"):
+            products = apart.reduce(names)
+            projected = self._settings.combine == "pcgrad"
+            apart.combine(names, conflict.pcgrad(products) if projected else [1.0] * len(names))
+        result.gradient_metrics.update(conflict.describe(names, products, self._engine._scale.value))
+        self._engine._update()
+
+    def _known_names(self, own: dict[str, Tensor]) -> list[str]:
+        """The losses that any rank has met, in sorted order."""
+        return list(self._losses.add_up(dict.fromkeys(own, 0.0))[0])

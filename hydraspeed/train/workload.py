@@ -49,12 +49,13 @@ class Workload:
         return self.task.build_model()
 
     def build_engine(self, settings: Settings) -> Engine:
-        model = self.model.to(self.team.device)
+        model = self.model
         del self.model
+        blocks = self.task.blocks(model)
         if settings.backward.recompute:
-            recompute(model, self.task.blocks(model))
+            recompute(model, blocks)
         optimizer = build("optim", settings.optim, self.task.parameter_groups(model))
         if not isinstance(optimizer, Optimizer):
             raise ConfigError(f"optim._target_: {settings.optim['_target_']} is not a torch.optim.Optimizer.")
         fuse(optimizer)
-        return Engine(model, optimizer, self.team, settings.for_engine())
+        return Engine(model, optimizer, self.team, settings.for_engine(), blocks=blocks)

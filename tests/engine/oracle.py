@@ -6,8 +6,9 @@ from torch import nn
 
 import hydraspeed
 from benchmarks.wire_bytes import kernel_bytes
+from hydraspeed.config.support import AXES
 
-STAGES = [0]
+STAGES = list(AXES["zero.stage"])
 
 
 class TwoHeads(nn.Module):

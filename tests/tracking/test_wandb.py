@@ -1,9 +1,10 @@
+import json
 import socket
 
 import pytest
 import yaml
 
-from tests.commands import TOY, metrics, run
+from tests.commands import TOY, metrics, on, run, summary, trials
 from tests.tracking.wandb_files import wandb_runs
 
 RUN = [*TOY, "trainer.steps=6", "trainer.log_every=2"]
@@ -36,3 +37,31 @@ def test_logged_in_tries_the_service_and_one_that_never_answers_stops_nothing(tm
     assert "kept offline" in outcome.output
     assert [row["step"] for row in wandb_runs(tmp_path)[0].history] == [1, 2, 4, 6]
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and key.encode() in path.read_bytes()]
+
+
+def test_a_sweep_is_one_group_with_its_trials_charts_and_winner(ranks, tmp_path):
+    words = [
+        *TOY,
+        "autotune=grid",
+        "batch.size=4",
+        "autotune.then_train=true",
+        "trainer.steps=2",
+        "wandb.mode=offline",
+    ]
+    on(ranks(2), *words, f"output_dir={tmp_path}").ok()
+    [sweep], [training] = wandb_runs(tmp_path), wandb_runs(tmp_path / "train")
+    assert sweep.of_type("run")[0]["run_group"] == training.of_type("run")[0]["run_group"] == sweep.id
+    *points, panels = sweep.history
+    measured = ("mbs", "samples_per_s", "peak_memory_mb")
+    assert points == [
+        pytest.approx({f"tuning/{key}": line[key] for key in measured}) for line in trials(tmp_path)
+    ]
+    for name in ("tuning/speed_table", "tuning/memory_table"):
+        assert any(key.startswith(name) for key in panels)
+    [path] = tmp_path.glob("wandb/offline-*/files/media/table/tuning/trials*.json")
+    table = json.loads(path.read_text())
+    for row, line in zip(table["data"], trials(tmp_path), strict=True):
+        assert dict(zip(table["columns"][1:], row[1:], strict=True)).items() <= line.items()
+    assert sweep.summary["best/mbs"] == summary(tmp_path)["best"]["mbs"]
+    assert sweep.summary["best/command"] == summary(tmp_path)["command"]
+    assert "config" in [artifact["type"] for artifact in sweep.of_type("artifact")]

@@ -132,7 +132,8 @@ def test_a_full_disk_is_reported_and_loses_no_checkpoint(ranks, tmp_path):
             (disk / "filler").write_bytes(bytes(1 << 20))
         outcome = on(ranks(2), *words, "trainer.steps=8")
         assert outcome.status == 1
-        assert outcome.output.count("No space left") == 2
+        assert "Training goes on" in outcome.output
+        assert "No space left" in outcome.output.rpartition("step-00000008")[2]
         (disk / "filler").unlink()
         assert "Resuming after step 4" in on(ranks(2), *words, "trainer.steps=8").ok().output
     finally:

@@ -16,7 +16,9 @@ from torch import Tensor
 from hydraspeed.engine.checkpoint.parts import Part
 from hydraspeed.engine.checkpoint.reader import Checkpoint, load_values
 from hydraspeed.engine.checkpoint.saver import State
-from hydraspeed.engine.strategy import Strategy, parameters_of
+from hydraspeed.engine.optimizers import parameters_of
+from hydraspeed.engine.strategy import Strategy
+from hydraspeed.engine.weights import local_values
 from hydraspeed.errors import ConfigError
 
 # How an optimizer computes is this run's business, not the saved one's.
@@ -34,7 +36,7 @@ def capture(strategy: Strategy, progress: dict[str, Any], client: dict[str, Any]
         "left_out": [],
     }
     first_names: dict[Tensor, str] = {}
-    for name, value in strategy.module.state_dict(keep_vars=True).items():
+    for name, value in strategy.live_state().items():
         if not isinstance(value, Tensor) or value.layout != torch.strided:
             values["extra"][name] = value
         elif skip_frozen and isinstance(value, torch.nn.Parameter) and not value.requires_grad:
@@ -52,7 +54,7 @@ def capture(strategy: Strategy, progress: dict[str, Any], client: dict[str, Any]
 
 def restore_weights(strategy: Strategy, checkpoint: Checkpoint, strict: bool) -> None:
     saved, values = checkpoint.tensors_under("model/"), checkpoint.values
-    own = strategy.module.state_dict(keep_vars=True)
+    own = strategy.live_state()
     stored = {*saved, *values["aliases"], *values["extra"], *values["left_out"]}
     if strict and stored != own.keys():
         raise ConfigError(
@@ -82,7 +84,6 @@ def restore_weights(strategy: Strategy, checkpoint: Checkpoint, strict: bool) ->
     checkpoint.fill(
         {f"outside/{name}": Part.whole(tensor) for name, tensor in outside.items() if name in kept}
     )
-    strategy.weights_loaded()
 
 
 def restore_optimizer(strategy: Strategy, checkpoint: Checkpoint) -> None:
@@ -192,7 +193,11 @@ def _parameter_of(strategy: Strategy, held: Tensor) -> Tensor:
 def _part(strategy: Strategy, held: Tensor, value: Tensor) -> Part:
     """`value`, which is laid out as the parameter or piece `held` is."""
     place = strategy.place_of(held)
-    return Part.whole(value) if place is None else Part(place.parameter.shape).add_range(place.start, value)
+    return (
+        Part.whole(value)
+        if place is None
+        else Part(place.parameter.shape).add_range(place.start, local_values(value))
+    )
 
 
 def _merge(parts: dict[str, Part], name: str, part: Part) -> None:

@@ -1,0 +1,62 @@
+"""Memory on four ranks with Adam: what a rank holds between micro-batches, and its peak beside DeepSpeed's."""
+
+import gc
+import sys
+import warnings
+from pathlib import Path
+
+if not __package__:
+    sys.path[0] = str(Path(__file__).parents[1])
+
+import torch
+import torch.distributed.tensor
+
+from benchmarks import contenders, harness
+from hydraspeed.tracking import memory
+
+RANKS, GAS = 4, 3
+IDEAL_BYTES = {1: 8 + 8 / RANKS, 2: 4 + 12 / RANKS, 3: 16 / RANKS}
+
+
+def held_bytes() -> int:
+    """All the storage that any live tensor uses, whoever owns it."""
+    storages = {}
+    with warnings.catch_warnings(action="ignore"):
+        tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+        sharded = [each for each in gc.get_objects() if isinstance(each, torch.distributed.tensor.DTensor)]
+        gradients = [each.grad for each in tensors + sharded if each.is_leaf and each.grad is not None]
+    for tensor in (getattr(each, "_local_tensor", each) for each in tensors + sharded + gradients):
+        if tensor.layout == torch.strided and not tensor.is_meta:
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+    return sum(storages.values())
+
+
+def measure(framework: str, stage: int) -> None:
+    """In processes of its own, so that nothing else is in the peak. That is counted from after the imports."""
+    device = harness.join()
+    __import__(framework), __import__("torch._dynamo"), __import__("hydraspeed.engine.api")
+    memory.reset_peak(device)
+    start = memory.peak_mb(device)
+    model = harness.transformer(device, width=768, layers=6)
+    count = sum(parameter.numel() for parameter in model.parameters())
+    engine = contenders.engine_for(framework, model, stage=stage, gas=GAS)
+    memory.reset_peak(device)
+    for micro in range(GAS + 2):
+        engine.backward(sum(contenders.two_losses(engine, harness.tokens(micro, device, mbs=1))))
+        engine.step()
+    gc.collect()
+    figures = torch.tensor([held_bytes() / count, memory.peak_mb(device) - start])
+    torch.distributed.all_reduce(figures, torch.distributed.ReduceOp.MAX)
+    held, peak = figures.tolist()
+    label = f"{framework}, stage {stage}: peak {peak:.0f} MB, holds {held:.2f} B a parameter"
+    harness.report(label, [held / IDEAL_BYTES[stage]], at_most=1.15 if framework == "hydraspeed" else None)
+
+
+if __name__ == "__main__":
+    if harness.is_rank():
+        measure(sys.argv[1], int(sys.argv[2]))
+    else:
+        harness.say("Memory of a 43M-parameter transformer. What is held, against the ideal")
+        for stage in IDEAL_BYTES:
+            for framework in ("hydraspeed", "deepspeed")[: 1 + contenders.HAS_DEEPSPEED]:
+                harness.launch("benchmarks.memory", framework, str(stage), ranks=RANKS)

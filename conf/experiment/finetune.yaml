@@ -1,0 +1,10 @@
+# @package _global_
+# Fine-tunes a Hugging Face model, at a rate that does not undo its training. Add task.model and task.path.
+defaults:
+  - override /task: hf_lm
+
+batch:
+  size: 8
+optim:
+  lr: 5.0e-5
+  weight_decay: 0.01

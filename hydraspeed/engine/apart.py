@@ -1,0 +1,91 @@
+"""Keeps the gradients of a step's losses apart, at the cost of one buffer and one exchange for each."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import combinations_with_replacement
+
+import torch
+from torch import Tensor
+
+from hydraspeed.engine.strategy import Strategy
+
+Gradient = dict[Tensor, Tensor]
+
+
+class GradientsApart:
+    """Call `keep` after each pass, then `reduce`, then `combine`. No pass may be the step's last."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy = strategy
+        self._kept: dict[str, Gradient] = defaultdict(dict)
+
+    def keep(self, name: str) -> None:
+        """Where every pass is reduced, all ranks call this together."""
+        if self._strategy.reduces_every_pass:
+            self._reduce_into(self._kept[name])
+        else:
+            _move(self._strategy.parameters, self._kept[name])
+
+    def reduce(self, names: Sequence[str]) -> list[list[float]]:
+        """The inner products of the whole batch's gradients. Every rank calls this with the same names."""
+        strategy = self._strategy
+        for name in () if strategy.reduces_every_pass else names:
+            local = self._kept.pop(name, {})
+            while local:
+                parameter, gradient = local.popitem()
+                parameter.grad = gradient
+            self._reduce_into(self._kept[name])
+        pairs = list(combinations_with_replacement(range(len(names)), 2))
+        whole, sharded = (
+            [_inner(self._kept[names[i]], self._kept[names[j]], holders) for i, j in pairs]
+            for holders in (strategy.whole_parameters(), strategy.pieces)
+        )
+        products = [[0.0] * len(names) for _ in names]
+        for (i, j), own, summed in zip(pairs, whole, strategy.team.sum(sharded), strict=True):
+            products[i][j] = products[j][i] = own + summed
+        return products
+
+    def combine(self, names: Sequence[str], coefficients: Sequence[float]) -> None:
+        """Make the weighted sum the step's reduced gradient."""
+        total: Gradient = {}
+        for name, coefficient in zip(names, coefficients, strict=True):
+            for holder, gradient in self._kept.pop(name).items():
+                _add(total, holder, gradient if coefficient == 1 else gradient.mul_(coefficient))
+        for holder, gradient in total.items():
+            holder.grad = gradient.coalesce() if gradient.is_sparse else gradient
+
+    def _reduce_into(self, kept: Gradient) -> None:
+        strategy = self._strategy
+        with strategy.courier.clock.phase("exchange"):
+            strategy.reduce()
+        _move([*strategy.whole_parameters(), *strategy.pieces], kept)
+        strategy.end_step()
+
+
+def _move(holders: Iterable[Tensor], kept: Gradient) -> None:
+    for holder in holders:
+        if holder.grad is not None:
+            # A copy, as `.grad` may view a bucket that the next pass overwrites.
+            _add(kept, holder, holder.grad if holder in kept else holder.grad.clone())
+            holder.grad = None
+
+
+def _add(total: Gradient, holder: Tensor, gradient: Tensor) -> None:
+    if holder not in total:
+        total[holder] = gradient
+    elif total[holder].is_sparse:
+        total[holder] = gradient + total[holder]
+    else:
+        total[holder] += gradient
+
+
+def _inner(first: Gradient, second: Gradient, holders: Iterable[Tensor]) -> float:
+    terms = []
+    for holder in holders:
+        if holder in first and holder in second:
+            a, b = first[holder], second[holder]
+            sparse = a.is_sparse or b.is_sparse
+            terms.append(
+                (a * b).coalesce().values().sum() if sparse else torch.dot(a.reshape(-1), b.reshape(-1))
+            )
+    return torch.stack(terms).double().sum().item() if terms else 0.0

@@ -1,0 +1,87 @@
+"""Our collectives, in the form that FSDP2 takes."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hydraspeed.comm.courier import Courier
+from hydraspeed.comm.exchange import link_for
+from hydraspeed.comm.team import Team
+from hydraspeed.engine.layout import Layout, cut
+from hydraspeed.errors import TrainingError
+
+
+class Lockstep:
+    """Ranks that reach different collectives would hang, or mix up two blocks of one size. This tells them."""
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+
+    def meet(self, where: str) -> None:
+        token = zlib.crc32(where.encode())
+        highest, lowest = self._team.max([token, -token])
+        if highest != -lowest:
+            places = self._team.gather(where)
+            other = next(rank for rank, place in enumerate(places) if place != places[0])
+            raise TrainingError(
+                "At ZeRO stage 3 and with offloading, all ranks must run the same blocks in the same passes. "
+                f"Rank 0 is at {places[0]}, but rank {other} is at {places[other]}. Use stage 2 without offloading."
+            )
+
+
+class _Collective:
+    def __init__(self, name: str, lockstep: Lockstep, courier: Courier) -> None:
+        self._name = name
+        self._lockstep = lockstep
+        self._courier = courier
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class GatherWeights(_Collective):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
+    ) -> None:
+        rows = output_tensor.view(group.size(), -1)
+        if rows[group.rank()].data_ptr() != input_tensor.data_ptr():
+            rows[group.rank()].copy_(input_tensor)
+        with self._courier.clock.phase("exchange"):
+            self._lockstep.meet(f"the weights of {self._name}")
+            link_for(group, rows.device).share(rows, tag=0)
+        self._courier.bytes_sent += (group.size() - 1) * input_tensor.nbytes
+
+
+class ScatterGradients(_Collective):
+    """FSDP hands over one row for each rank, with each parameter's shard in turn and no sign of their ends."""
+
+    def __init__(
+        self, name: str, lockstep: Lockstep, courier: Courier, lengths: Callable[[], list[int]]
+    ) -> None:
+        super().__init__(name, lockstep, courier)
+        self._lengths = lengths
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
+    ) -> None:
+        lengths = self._lengths()
+        self._lockstep.meet(
+            f"the gradients of {self._name} ({len(lengths)} tensors, {zlib.crc32(repr(lengths).encode()):x})"
+        )
+        if not self._courier.needs_alignment:
+            self._courier.reduce_scatter(input_tensor, 0, output_tensor.copy_)()
+            return
+        # So that no block of the codec spans two parameters.
+        rows = input_tensor.view(group.size(), -1)
+        spans = Layout(lengths, bucket_length=1 << 62, ranks=1)
+        spaced = rows.new_zeros(group.size(), spans.length)
+        for span, part in zip(spans.spans, rows.split(lengths, dim=1), strict=True):
+            spaced[:, span.start : span.stop] = part
+
+        def keep(own: Tensor) -> None:
+            torch.cat([cut(own, span) for span in spans.spans], out=output_tensor)
+
+        self._courier.reduce_scatter(spaced.view(-1), 0, keep)()

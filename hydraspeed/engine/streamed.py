@@ -1,0 +1,139 @@
+"""Stage 2's gradients: each backward pass sends them off bucket by bucket, and a rank keeps only its slices.
+
+In a round, every rank sends every bucket once, with whatever has arrived for it. What arrives later waits
+in `.grad` for the next round. A rank that has reached `step()` joins the others' rounds with nothing, so
+ranks need not make the same number of passes.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hydraspeed.comm.courier import Courier, Wait
+from hydraspeed.comm.team import Team
+from hydraspeed.engine.buckets import UNEVEN_ZERO_GRAD
+from hydraspeed.engine.hooks import Hooks
+from hydraspeed.engine.layout import Layout, Readiness, cut, overlap
+from hydraspeed.errors import TrainingError
+
+# More buckets than this in flight would only take memory.
+_IN_FLIGHT = 3
+
+
+class StreamedBuckets:
+    def __init__(
+        self, parameters: Sequence[Tensor], layout: Layout, shards: Tensor, courier: Courier, team: Team
+    ) -> None:
+        self._parameters = parameters
+        self._layout = layout
+        self._shards = shards
+        self._courier = courier
+        self._team = team
+        self._in_flight: deque[tuple[Wait, Tensor]] = deque()
+        self._taken: dict[int, Tensor] = {}
+        self._sent = 0
+        self._readiness: Readiness | None = None
+        # By the pass's number in its step, since a retained pass and the one after it reach other heads.
+        self._expected: dict[int, list[int]] = {}
+        self._hooks = Hooks()
+        for index, parameter in enumerate(parameters):
+            self._hooks.after_accumulation(parameter, partial(self._after_arrival, index))
+        self.start_over()
+
+    def start_over(self) -> None:
+        self.begun = False
+        self._rounds = self._dropped_at = 0
+        self._used = [False] * len(self._parameters)
+
+    def own_slice(self, bucket: int) -> Tensor:
+        whole = self._layout.buckets[bucket]
+        return self._shards[whole.start // self._team.size : whole.stop // self._team.size]
+
+    @contextmanager
+    def sending_pass(self) -> Iterator[None]:
+        self._finish_round()
+        self._call_round(wanted=True)
+        readiness = Readiness(self._layout, self._expected.get(self._rounds, [1] * len(self._parameters)))
+        self._readiness = readiness
+        try:
+            yield
+        finally:
+            self._readiness = None
+        self._expected[self._rounds] = readiness.arrivals
+        self._finish_round()
+
+    def settle(self, team: Team, riders: Sequence[bool]) -> tuple[list[bool], list[bool]]:
+        self._finish_round()
+        while self._call_round(wanted=any(parameter.grad is not None for parameter in self._parameters)):
+            self._finish_round()
+        drops = [self._dropped_at == number for number in range(self._rounds + 1)]
+        used, drops, riders = team.any(self._used, drops, riders)
+        if sum(drops) > 1:
+            raise TrainingError(UNEVEN_ZERO_GRAD)
+        return used, riders
+
+    def drop(self) -> None:
+        self._finish_round()
+        self._dropped_at = self._rounds
+        self._used = [False] * len(self._parameters)
+
+    def close(self) -> None:
+        self._hooks.remove()
+
+    def _call_round(self, wanted: bool) -> bool:
+        """Begin a round if any rank wants one."""
+        [[self.begun]] = self._team.any([wanted])
+        self._sent = 0
+        return self.begun
+
+    def _after_arrival(self, index: int, parameter: Tensor) -> None:
+        if self._readiness is not None and parameter.grad is not None:
+            self._readiness.arrive(index)
+            while self._readiness.is_complete(self._sent):
+                self._send_next()
+
+    def _finish_round(self) -> None:
+        if not self.begun:
+            return
+        while self._sent < len(self._layout.buckets):
+            self._send_next()
+        while self._in_flight:
+            self._in_flight.popleft()[0]()
+        self._courier.free_buffers()
+        self.begun = False
+        self._rounds += 1
+
+    @torch.no_grad()
+    def _send_next(self) -> None:
+        bucket, layout = self._sent, self._layout
+        whole = layout.buckets[bucket]
+        if len(self._in_flight) < _IN_FLIGHT:
+            buffer = self._shards.new_empty(len(layout.buckets[0]))
+        else:
+            wait, buffer = self._in_flight.popleft()
+            wait()
+        filled = whole.start
+        for index in layout.members[bucket]:
+            if (gradient := self._take(index, bucket)) is not None:
+                span = layout.spans[index]
+                shared = overlap(span, whole)
+                cut(buffer, range(filled, shared.start), whole.start).zero_()
+                cut(buffer, shared, whole.start).copy_(cut(gradient, shared, span.start))
+                filled = shared.stop
+        cut(buffer, range(filled, whole.stop), whole.start).zero_()
+        own = self.own_slice(bucket)
+        keep = own.copy_ if self._rounds == self._dropped_at else own.add_
+        self._in_flight.append((self._courier.reduce_scatter(buffer[: len(whole)], bucket, keep), buffer))
+        self._sent += 1
+
+    def _take(self, index: int, bucket: int) -> Tensor | None:
+        """The flat gradient, as it was when its first bucket left. It is freed with its last."""
+        parameter, buckets = self._parameters[index], self._layout.buckets_of[index]
+        if bucket == buckets[0] and parameter.grad is not None:
+            self._taken[index], parameter.grad = parameter.grad.to_dense().reshape(-1), None
+            self._used[index] = True
+        return self._taken.pop(index, None) if bucket == buckets[-1] else self._taken.get(index)
