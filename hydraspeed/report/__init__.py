@@ -1,0 +1,1 @@
+"""Reads a run's files, and writes the page and the W&B workspace. Imports no torch."""

@@ -1,0 +1,105 @@
+"""What an output folder holds, as far as it has been written."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hydraspeed.errors import ConfigError
+from hydraspeed.files import read_json, read_lines
+from hydraspeed.report.series import Series
+
+NEWEST_FORMAT = 1
+
+Trial = dict[str, Any]
+
+
+@dataclass
+class Record:
+    folder: Path
+    summary: dict[str, Any]
+    # By dotted key.
+    config: dict[str, Any]
+
+    @property
+    def status(self) -> str:
+        return str(self.summary.get("status") or "unfinished")
+
+
+@dataclass
+class Run(Record):
+    metrics: dict[str, Series]
+
+    def __getitem__(self, name: str) -> Series:
+        return self.metrics.get(name, Series())
+
+    def under(self, prefix: str) -> dict[str, Series]:
+        return {
+            name.removeprefix(prefix): series
+            for name, series in self.metrics.items()
+            if name.startswith(prefix)
+        }
+
+
+@dataclass
+class Sweep(Record):
+    trials: list[Trial]
+
+
+def read_folder(folder: Path) -> Run | Sweep | None:
+    record, summary = read_json(folder / "run.json"), read_json(folder / "summary.json")
+    for version in (each.get("format", NEWEST_FORMAT) for each in (record, summary)):
+        if not isinstance(version, int) or version > NEWEST_FORMAT:
+            raise ConfigError(f"{folder} has format {version}, which needs a newer hydraspeed.")
+    trials, metrics = folder / "trials.jsonl", folder / "metrics.jsonl"
+    if record.get("kind") == "sweep" or trials.exists():
+        lines = [line for line in read_lines(trials) if number(line.get("mbs"))]
+        return Sweep(folder, summary, _config(folder), lines)
+    if record.get("kind") == "run" or metrics.exists():
+        return Run(folder, summary, _config(folder), _metrics(metrics))
+    return None
+
+
+def read_jobs(folder: Path) -> list[Run]:
+    """The runs of a multirun, in the order of their numbers."""
+    jobs = sorted((path for path in folder.iterdir() if path.name.isdecimal()), key=lambda job: int(job.name))
+    return [run for run in map(read_folder, jobs) if isinstance(run, Run)]
+
+
+def number(value: Any) -> float | None:
+    return value if type(value) in (int, float) and math.isfinite(value) else None
+
+
+def _metrics(path: Path) -> dict[str, Series]:
+    metrics: dict[str, Series] = defaultdict(Series)
+    for line in read_lines(path):
+        step = number(line.pop("step", None))
+        if step is not None:
+            for name, value in line.items():
+                series = metrics[name]
+                series.steps.append(step)
+                series.values.append(number(value))
+    return dict(metrics)
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.yaml"
+    try:
+        config = yaml.safe_load(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path} is damaged: {error}") from error
+    return dict(_flatten(config)) if isinstance(config, dict) else {}
+
+
+def _flatten(node: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in node.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,89 @@
+"""One run's part of the page."""
+
+from collections import Counter
+from typing import Any
+
+from hydraspeed.report import verdicts
+from hydraspeed.report.charts import bars, over_steps
+from hydraspeed.report.markup import MISSING, Html, cards, config_table, figure, grid, heading, join, section
+from hydraspeed.report.records import Run
+
+
+def run_view(run: Run, title: str) -> Html:
+    def single(title: str, metric: str, **yaxis: Any) -> Html:
+        return over_steps(title, {metric: run[metric]}, legend=False, **yaxis)
+
+    losses = run.under("train/loss/")
+    losses |= {f"{name} (validation)": series for name, series in run.under("val/loss/").items()}
+    scores = [name for name in run.under("val/") if name.partition("/")[0] != "loss"]
+    learning = grid(
+        over_steps("Loss", {"training": run["train/loss"], "validation": run["val/loss"]}),
+        over_steps("Each loss", losses if len(run.under("train/loss/")) > 1 else {}),
+        *(single(f"Validation {name}", f"val/{name}") for name in scores),
+        single("Gradient norm, before clipping", "train/grad_norm", rangemode="tozero"),
+        single("Learning rate", "train/lr", rangemode="tozero"),
+        single("Loss scale", "train/loss_scale", type="log"),
+        single("Skipped steps", "train/skipped_steps") if run["train/skipped_steps"].last else Html(),
+    )
+    phases = {phase: run[f"time/{phase}_ms"] for phase in (*verdicts.PHASES, "step")}
+    speed = grid(
+        bars("The median step (exchange is the wait for it)", verdicts.phase_times(run), "ms"),
+        over_steps("Time in a step, ms", phases, rangemode="tozero"),
+        single("Samples a second", "perf/samples_per_s", rangemode="tozero"),
+        single("Tokens a second", "perf/tokens_per_s", rangemode="tozero"),
+        single("Peak memory of a rank, MB", "perf/peak_memory_mb", rangemode="tozero"),
+        _slowest_ranks(run),
+    )
+    wire = grid(
+        single("Bytes sent by a rank in a step", "comm/bytes", rangemode="tozero"),
+        single("Relative error against an fp32 exchange", "comm/rel_error", rangemode="tozero"),
+    )
+    conflict = grid(
+        over_steps("Gradient norm of each loss", run.under("grad/norm/"), rangemode="tozero"),
+        over_steps("Cosine of two gradients (below 0 they fight)", run.under("grad/cosine/"), range=[-1, 1]),
+    )
+    return join(
+        [
+            heading(title, run, _facts(run)),
+            cards(verdicts.learning(run), verdicts.time(run), verdicts.wire(run), verdicts.conflict(run)),
+            section("Learning", learning),
+            section("Speed", speed),
+            section("Communication", wire if any(run["comm/bytes"].finite) else Html()),
+            section("Losses against each other", conflict),
+            config_table(run),
+        ]
+    )
+
+
+def steps_of(run: Run) -> str:
+    logged = run["train/loss"].steps
+    done = figure(run.summary.get("steps", logged[-1] if logged else 0))
+    planned = figure(run.config.get("trainer.steps"))
+    return done if planned in (MISSING, done) else f"{done} of {planned}"
+
+
+def _facts(run: Run) -> dict[str, str]:
+    def known(name: str, key: str) -> Any:
+        # A run has no summary until it ends.
+        return run.summary.get(name, run.config.get(key))
+
+    return {
+        "task": str(run.config.get("task._target_", MISSING)).rpartition(".")[2],
+        "steps": steps_of(run),
+        "skipped": figure(run.summary.get("skipped_steps", run["train/skipped_steps"].last) or None),
+        "ranks": figure(run.summary.get("world_size")),
+        "batch": figure(known("batch_size", "batch.size")),
+        "mbs": figure(known("mbs", "batch.mbs")),
+        "gas": figure(known("gas", "batch.gas")),
+        "precision": str(run.config.get("precision", MISSING)),
+        "wire": str(known("comm_dtype", "comm.dtype") or MISSING),
+        "ZeRO stage": figure(known("zero_stage", "zero.stage")),
+    }
+
+
+def _slowest_ranks(run: Run) -> Html:
+    ranks = run["perf/slowest_rank"].finite
+    if run.summary.get("world_size") == 1:
+        return Html()
+    shares = {f"rank {rank:g}": 100 * count / len(ranks) for rank, count in Counter(ranks).most_common(8)}
+    return bars("Slowest rank", shares, "% of logged steps")
