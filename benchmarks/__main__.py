@@ -3,7 +3,18 @@
 import subprocess
 import sys
 
-NAMES = ("step_time", "wire_bytes", "memory", "parity", "autotune", "checkpoint", "logging_cost", "report")
+NAMES = (
+    "step_time",
+    "wire_bytes",
+    "memory",
+    "parity",
+    "autotune",
+    "checkpoint",
+    "logging_cost",
+    "recipe",
+    "scaling",
+    "report",
+)
 
 unknown = set(sys.argv[1:]) - set(NAMES)
 if unknown:

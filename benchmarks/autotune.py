@@ -24,6 +24,10 @@ from hydraspeed.autotune.candidates import balanced_candidates
 from hydraspeed.cli.compose import CONF, settings_from
 from hydraspeed.comm.team import join
 from hydraspeed.files import read_json, read_lines
+from hydraspeed.launch.pulse import Pulse
+from hydraspeed.launch.rank import Rank
+from hydraspeed.launch.signals import StopRequest
+from hydraspeed.tracking.events import Events
 from hydraspeed.train.batches import training_requests
 from hydraspeed.train.order import Order
 from hydraspeed.train.step import Stepper
@@ -126,7 +130,13 @@ def exhaustive(out: Path, winners: list[int], overrides: list[str]) -> None:
             "config", [*overrides, f"hydra.searchpath=[file://{OWN_CONF}]", "output_dir=unused"]
         )
     settings, team = settings_from(config), join()
-    workload, size = Workload(settings, team), settings.batch.size
+    workload, size = (
+        Workload(
+            settings,
+            Rank(team, Pulse(out.parent, team.rank), StopRequest(), Events(out.parent, enabled=False)),
+        ),
+        settings.batch.size,
+    )
     stepper = Stepper(workload.task, workload.build_engine(settings), team, settings.backward)
     order = Order(workload.training.length, 0)
 

@@ -32,7 +32,9 @@ def launch(module: str, *arguments: str, ranks: int = 2, slow_link: bool = False
     command = [sys.executable, "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={ranks}"]
     command += ["-m", module, *arguments]
     threads = str(max(1, (os.cpu_count() or 1) // ranks))
-    variables = os.environ | ENVIRONMENT | {"OMP_NUM_THREADS": threads, "PYTHONWARNINGS": "ignore::FutureWarning"}
+    variables = (
+        os.environ | ENVIRONMENT | {"OMP_NUM_THREADS": threads, "PYTHONWARNINGS": "ignore::FutureWarning"}
+    )
     if torch.cuda.device_count() < ranks or slow_link:
         variables |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
     if slow_link:

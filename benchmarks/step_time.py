@@ -16,7 +16,7 @@ if not __package__:
     sys.path[0] = str(Path(__file__).parents[1])
 
 from benchmarks import contenders, harness
-from benchmarks.contenders import ddp, plain, through_engine
+from benchmarks.contenders import bare_bytes, ddp, plain, through_engine
 
 ours, deepspeed = partial(through_engine, "hydraspeed"), partial(through_engine, "deepspeed")
 
@@ -27,7 +27,7 @@ class Case:
     # For each peer, the speed ratio that is the target, and its settings. The fastest of those counts.
     peers: dict[str, tuple[float | None, list[Any]]]
     slow_link: bool = False
-    rounds: int = 30
+    rounds: int = 20
 
 
 # Its defaults, and buckets that suit a model of this size.
@@ -37,18 +37,49 @@ CASES = {
     "stage0": Case(
         ours,
         {
-            "DistributedDataParallel": (1.0, [partial(ddp, bucket_mb=size) for size in (4, 25)]),
-            "DeepSpeed": (1.05, [deepspeed]),
+            "DistributedDataParallel": (1.1, [partial(ddp, bucket_mb=size) for size in (4, 25)]),
+            "DeepSpeed": (1.2, [deepspeed]),
             "no exchange at all": (None, [plain]),
         },
+        rounds=60,
     ),
     **{
         f"stage{stage}": Case(
             partial(ours, stage=stage),
             {"DeepSpeed": (target, [partial(deepspeed, stage=stage, **tuning) for tuning in _ZERO_TUNINGS])},
         )
-        for stage, target in ((1, 1.0), (2, 1.0), (3, 1.2))
+        for stage, target in ((1, 1.2), (2, 1.1), (3, 1.3))
     },
+    "retained": Case(
+        partial(ours, retained=True),
+        {
+            "DeepSpeed": (1.5, [partial(deepspeed, retained=True)]),
+            "the bare bytes": (None, [partial(bare_bytes, bytes_per_value=4)]),
+        },
+        slow_link=True,
+        rounds=8,
+    ),
+    "fp16": Case(
+        partial(ours, wire="fp16"),
+        {
+            "DistributedDataParallel's fp16 hook": (
+                1.0,
+                [partial(ddp, bucket_mb=size, fp16_hook=True) for size in (1, 4)],
+            ),
+            "the bare bytes": (None, [partial(bare_bytes, bytes_per_value=2)]),
+        },
+        slow_link=True,
+        rounds=12,
+    ),
+    "int8": Case(
+        partial(ours, wire="int8"),
+        {
+            "DistributedDataParallel in fp32": (2.5, [partial(ddp, bucket_mb=size) for size in (1, 4)]),
+            "the bare bytes": (None, [partial(bare_bytes, bytes_per_value=1.0625)]),
+        },
+        slow_link=True,
+        rounds=10,
+    ),
 }
 
 

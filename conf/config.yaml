@@ -38,6 +38,7 @@ zero:
   offload: null  # cpu: keep the shards in host memory, and update them there
 
 precision: fp32  # or bf16 or fp16: the type that passes compute in, over fp32 weights
+compile: false  # torch.compile each of the model's repeated blocks
 
 autotune:
   search: null  # grid: try every size; fast: climb, then narrow down; null: no sweep

@@ -57,7 +57,7 @@ class SweepJob:
 
         workload = None
         if rank.team.from_first(self.sweep.winner) is None:
-            workload = Workload(self.sweep.space.variants[0].settings, rank.team)
+            workload = Workload(self.sweep.space.variants[0].settings, rank)
             if reason := coupling(workload):
                 rank.events.warn(f"The micro-batch size changes this task's result, because {reason}.")
             self.sweep.run(rank, workload, log_to_wandb=True)
@@ -160,7 +160,7 @@ class AutoBatchJob:
         from hydraspeed.train.workload import Workload
 
         team, sweep = rank.team, self._sweep
-        workload = Workload(self.untuned.settings, team)
+        workload = Workload(self.untuned.settings, rank)
         if reason := coupling(workload):
             raise ConfigError(
                 f"batch.mbs=auto would change this task's result, because {reason}. Set batch.mbs."

@@ -148,9 +148,11 @@ def _why_nothing_won(lines: list[dict[str, Any]]) -> str:
     first = next(line for line in lines if line["status"] != "skipped")
     smaller = "a lower autotune.min_mbs or autotune.max_mbs, " if first["mbs"] > 1 else ""
     advice = {
-        "oom": f"Try {smaller}backward=recompute, a higher zero.stage, more ranks, or a higher autotune.memory_limit_mb.",
+        "oom": f"Try {smaller}backward=recompute, a higher zero.stage, more ranks, "
+        "or a higher autotune.memory_limit_mb.",
         "timeout": "If a step really takes that long, raise autotune.trial_timeout_s.",
         "inaccurate": "Try a wider comm type, or raise autotune.max_gradient_error.",
     }.get(first["status"], "")
     log = f" The log is {first['log']}." if "log" in first else ""
-    return f"No candidate worked. The first, mbs {first['mbs']}, ended as {first['status']}: {first['reason']}.{log} {advice}".strip()
+    cause = f"The first, mbs {first['mbs']}, ended as {first['status']}: {first['reason']}."
+    return f"No candidate worked. {cause}{log} {advice}".strip()

@@ -56,7 +56,7 @@ class Tuner:
     def _workload_for(self, settings: Settings) -> Workload:
         """Data sets are built once, unless the sweep changes the task."""
         if not self._workload.serves(settings):
-            self._workload = Workload(settings, self._rank.team)
+            self._workload = Workload(settings, self._rank)
         return self._workload
 
     def _measure(self, candidate: Candidate, rehearse: bool) -> Result:

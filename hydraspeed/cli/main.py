@@ -10,7 +10,7 @@ from pathlib import Path
 import hydra
 
 import hydraspeed
-from hydraspeed.cli import arguments, compose, invocation
+from hydraspeed.cli import arguments, compose, invocation, yaml_source
 from hydraspeed.cli.execute import JobFailed
 from hydraspeed.cli.train import Escape, train
 from hydraspeed.errors import ConfigError
@@ -47,6 +47,7 @@ def main(words: Sequence[str] | None = None) -> int:
 def _run_hydra(words: Sequence[str]) -> None:
     command = arguments.parse(words, COMMANDS)
     invocation.COMMAND.set(command)
+    yaml_source.install()
     before, sys.argv = sys.argv, ["hydraspeed", *command.flags, *command.overrides]
     try:
         # Hydra then raises its errors, where it would print them and exit with 1.

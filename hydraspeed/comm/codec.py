@@ -1,5 +1,6 @@
 """How values become a message in the wire type, and back."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 # Tensors start at multiples of this many values, so that no block spans two of them.
 ALIGNMENT = 256
-WIRE_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+WIRE_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8}
 
 # A CPU takes the codec's several passes over pieces that stay in its cache.
 _CPU_PIECE = 1 << 16
@@ -64,9 +65,9 @@ class BlockCodec(Codec):
     def encode(self, values: Tensor, message: Tensor, scratch: Tensor) -> None:
         for blocks, payload, scales in self._pieces(values, message):
             work = scratch[: blocks.numel()].view_as(blocks)
-            torch.div(torch.abs(blocks, out=work).amax(dim=1, keepdim=True), self._top, out=scales)
-            scales.clamp_(min=torch.finfo(torch.float32).tiny)
-            payload.copy_(torch.div(blocks, scales, out=work))
+            self._set_scales(torch.abs(blocks, out=work).amax(dim=1, keepdim=True), scales)
+            torch.div(blocks, scales, out=work)
+            payload.copy_(work if self.dtype.is_floating_point else work.round_())
 
     def decode(self, message: Tensor, values: Tensor) -> None:
         for blocks, payload, scales in self._pieces(values, message):
@@ -75,6 +76,9 @@ class BlockCodec(Codec):
     def add_decoded(self, message: Tensor, values: Tensor, scratch: Tensor) -> None:
         for blocks, payload, scales in self._pieces(values, message):
             blocks.addcmul_(scratch[: blocks.numel()].view_as(blocks).copy_(payload), scales)
+
+    def _set_scales(self, largest: Tensor, scales: Tensor) -> None:
+        torch.div(largest, self._top, out=scales).clamp_(min=torch.finfo(torch.float32).tiny)
 
     def _pieces(self, values: Tensor, message: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         count = len(values)
@@ -87,6 +91,32 @@ class BlockCodec(Codec):
         )
 
 
-def codec_for(dtype: torch.dtype) -> Codec:
+class FusedBlockCodec(BlockCodec):
+    """The same messages in fewer passes, for CUDA, whose kernels convert types as they read and write."""
+
+    def encode(self, values: Tensor, message: Tensor, scratch: Tensor) -> None:
+        for blocks, payload, scales in self._pieces(values, message):
+            self._set_scales(torch.linalg.vector_norm(blocks, math.inf, dim=1, keepdim=True), scales)
+            if self.dtype.is_floating_point:
+                torch.div(blocks, scales, out=payload)
+            else:
+                payload.copy_(
+                    torch.div(blocks, scales, out=scratch[: blocks.numel()].view_as(blocks)).round_()
+                )
+
+    def decode(self, message: Tensor, values: Tensor) -> None:
+        for blocks, payload, scales in self._pieces(values, message):
+            torch.mul(payload, scales, out=blocks)
+
+    def add_decoded(self, message: Tensor, values: Tensor, scratch: Tensor) -> None:
+        for blocks, payload, scales in self._pieces(values, message):
+            blocks.addcmul_(payload, scales)
+
+
+def codec_for(dtype: torch.dtype, fused: bool = False) -> Codec:
+    scaled = FusedBlockCodec if fused else BlockCodec
+    if dtype == torch.int8:
+        # Short blocks, since 8 bits leave no room for a large value among small ones.
+        return scaled(dtype, block=64, top=127)
     # A power of two at the top of fp16's range leaves the most room for a block's small values.
-    return BlockCodec(dtype, ALIGNMENT, top=2.0**15) if dtype == torch.float16 else Codec(dtype)
+    return scaled(dtype, block=ALIGNMENT, top=2.0**15) if dtype == torch.float16 else Codec(dtype)

@@ -114,6 +114,41 @@ class ScaledExchange:
         return self.workspace.get("scratch", length, slices.dtype, slices.device)
 
 
+class TwoLevelExchange:
+    """Sums inside each node first, so that only one rank's worth of values leaves it, in the wire type.
+
+    A flat exchange would send every rank's values through the node's network card.
+    """
+
+    def __init__(self, inside: Link, across: Link, codec: Codec, dtype: torch.dtype) -> None:
+        self._inside = ScaledExchange(inside, Codec(dtype))
+        self._across = ScaledExchange(across, codec)
+        self._shape = across.size, inside.size
+        self._own = across.rank, inside.rank
+        self.lanes = self._across.lanes
+        self.needs_alignment = self._across.needs_alignment
+        self.workspace = self._inside.workspace = self._across.workspace
+
+    def average(self, values: Tensor, tag: int) -> None:
+        self._across.average(self._inside.reduce_scatter(values, tag), tag)
+        self._inside.all_gather(values, tag)
+
+    def reduce_scatter(self, values: Tensor, tag: int) -> Tensor:
+        # Slices lie by node and then by local rank, and the two levels cut them the other way round.
+        slices = values.view(*self._shape, -1)
+        turned = self.workspace.get("turned", len(values), values.dtype, values.device)
+        turned.view_as(slices.transpose(0, 1)).copy_(slices.transpose(0, 1))
+        return slices[self._own].copy_(
+            self._across.reduce_scatter(self._inside.reduce_scatter(turned, tag), tag)
+        )
+
+    def bytes_to_average(self, count: int) -> int:
+        return 2 * self.bytes_to_scatter(count)
+
+    def bytes_to_scatter(self, count: int) -> int:
+        return self._inside.bytes_to_scatter(count) + self._across.bytes_to_scatter(count // self._shape[1])
+
+
 class BackendExchange:
     """DeepSpeed's way: a plain cast, then the backend's collective, which sums in the wire type."""
 
@@ -176,7 +211,11 @@ def exchange_for(settings: EngineSettings, team: Team, dtype: torch.dtype, devic
     backend_is_fastest = wire == dtype and (settings.stage == 0 or team.device.type == "cuda")
     if comm.algorithm == "allreduce" or (comm.algorithm == "auto" and backend_is_fastest):
         return BackendExchange(team.gradients, wire, team.size if comm.prescale else comm.predivide_factor)
-    return ScaledExchange(link_for(team.gradients, device), codec_for(wire))
+    codec = codec_for(wire, fused=device.type == "cuda")
+    if team.levels is None:
+        return ScaledExchange(link_for(team.gradients, device), codec)
+    inside, across = (link_for(group, device) for group in team.levels)
+    return TwoLevelExchange(inside, across, codec, dtype)
 
 
 def bucket_length(settings: EngineSettings, ranks: int, dtype: torch.dtype) -> int:

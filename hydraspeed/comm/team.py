@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -30,6 +30,8 @@ class Team:
     control: dist.ProcessGroup
     # For the thread that writes checkpoints.
     background: dist.ProcessGroup
+    # With several nodes of several ranks: this node's ranks, and those of this local rank on all nodes.
+    levels: tuple[dist.ProcessGroup, dist.ProcessGroup] | None = None
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.SUM)
@@ -106,8 +108,28 @@ def join(timeout: timedelta | None = None, store: dist.Store | None = None) -> T
         device = _claim_gpu(local_rank) if on_gpu else torch.device("cpu")
         gradients = new_group("nccl" if on_gpu else "gloo", timeout)
         control, background = new_group("gloo", timeout), new_group("gloo", timeout)
-        _joined[world] = Team(rank, size, local_rank, local_size, device, gradients, control, background)
+        team = Team(rank, size, local_rank, local_size, device, gradients, control, background)
+        _joined[world] = replace(team, levels=_levels(team, timeout))
     return _joined[world]
+
+
+def _levels(team: Team, timeout: timedelta | None) -> tuple[dist.ProcessGroup, dist.ProcessGroup] | None:
+    per_node, everyone = team.local_size, list(range(team.size))
+    regular = [[per_node, rank % per_node] for rank in everyone]
+    if (
+        team.table([per_node, team.local_rank]) != regular
+        or team.size % per_node
+        or per_node in (1, team.size)
+    ):
+        return None
+    nodes = [everyone[first : first + per_node] for first in range(0, team.size, per_node)]
+    columns = [everyone[local_rank::per_node] for local_rank in range(per_node)]
+    backend = dist.get_backend(team.gradients)
+    with polite_threads():
+        inside, across = (
+            dist.new_subgroups_by_enumeration(lists, timeout, backend)[0] for lists in (nodes, columns)
+        )
+    return inside, across
 
 
 def new_group(backend: str, timeout: timedelta | None = None) -> dist.ProcessGroup:

@@ -35,7 +35,7 @@ Number = BeforeValidator(_not_a_flag)
 Count = Annotated[int, Field(ge=0), Number]
 Positive = Annotated[int, Field(gt=0), Number]
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False), Number]
-WireType = Annotated[Literal["auto", "fp32", "fp16", "bf16"], BeforeValidator(type_name)]
+WireType = Annotated[Literal["auto", "fp32", "fp16", "bf16", "int8"], BeforeValidator(type_name)]
 
 
 class Section(BaseModel):

@@ -135,6 +135,7 @@ class Settings(Section):
     comm: CommSettings
     zero: ZeroSettings
     precision: Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(type_name)]
+    compile: bool
     autotune: AutotuneSettings
     launch: Annotated[SerializeAsAny[LaunchSettings], BeforeValidator(launch_of_kind)]
     data: DataSettings

@@ -11,7 +11,7 @@ AXES: dict[str, tuple[Any, ...]] = {
     "zero.stage": (0, 1, 2, 3),
     "zero.offload": (None, "cpu"),
     "precision": ("fp32", "bf16", "fp16"),
-    "comm.dtype": ("fp32", "fp16", "bf16"),
+    "comm.dtype": ("fp32", "fp16", "bf16", "int8"),
     "comm.algorithm": ("scaled", "allreduce"),
     "backward.retain_graph": (False, True),
 }
@@ -35,6 +35,7 @@ REFUSALS = (
     Refusal(
         {"zero.stage": 0, "zero.offload": "cpu"}, "Only shards can be offloaded. Use zero.stage 1, 2 or 3."
     ),
+    Refusal({"comm.dtype": "int8", "comm.algorithm": "allreduce"}, "A backend cannot sum quantised blocks."),
 )
 
 

@@ -1,4 +1,4 @@
-"""A model's repeated blocks: the units that are recomputed."""
+"""A model's repeated blocks: the units that are recomputed, compiled and sharded."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -33,14 +33,30 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 
 def recompute(model: nn.Module, blocks: Sequence[nn.Module] | None = None) -> None:
     """Keep only each block's input, and run the block again in the backward pass. Names stay as they are."""
+    for block in _required(model, blocks, "backward.recompute"):
+        block.forward = partial(_checkpointed, block, block.forward)
+
+
+def compile_blocks(model: nn.Module, blocks: Sequence[nn.Module] | None, retain_graph: bool) -> None:
+    """Block by block: equal blocks share one compilation, and gradients still arrive, and leave, in turn."""
+    from torch._functorch import config
+
+    # An earlier trial's shapes would make this model's dynamic, and use up the allowed recompilations.
+    torch.compiler.reset()
+    # A compiled backward pass otherwise overwrites what the forward pass saved, and cannot run twice.
+    config.donated_buffer = not retain_graph
+    for block in _required(model, blocks, "compile"):
+        block.forward = torch.compile(block.forward)
+
+
+def _required(model: nn.Module, blocks: Sequence[nn.Module] | None, key: str) -> Sequence[nn.Module]:
     blocks = find_blocks(model) if blocks is None else blocks
     if not blocks:
         raise ConfigError(
-            f"backward.recompute: {type(model).__name__} has no repeated blocks. Put them in an nn.ModuleList, "
-            "or give the task a blocks(model) method that lists them."
+            f"{key}: {type(model).__name__} has no repeated blocks. Put them in an nn.ModuleList, or give the "
+            "task a blocks(model) method that lists them."
         )
-    for block in blocks:
-        block.forward = partial(_checkpointed, block, block.forward)
+    return blocks
 
 
 def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -39,7 +39,9 @@ def step_scaled(optimizer: Optimizer, factor: float) -> None:
     fused = type(optimizer) in _FUSABLE and all(group["fused"] for group in groups)
     if fused and values and values[0].dtype == torch.float32 and 1e-30 < factor < 1e30:
         # The kernel divides as it reads, as it does for GradScaler, which saves a pass over the gradients.
-        vars(optimizer)["grad_scale"] = torch.full((), 1 / factor, dtype=torch.float32, device=values[0].device)
+        vars(optimizer)["grad_scale"] = torch.full(
+            (), 1 / factor, dtype=torch.float32, device=values[0].device
+        )
     elif values:
         torch._foreach_mul_(values, factor)
     try:

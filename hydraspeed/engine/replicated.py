@@ -2,10 +2,10 @@
 
 from contextlib import nullcontext
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hydraspeed.comm import buffers
 from hydraspeed.comm.exchange import bucket_length
 from hydraspeed.comm.sparse import average_sparse
 from hydraspeed.comm.team import Team
@@ -95,4 +95,4 @@ class Replicated(Strategy):
         return Buckets(self._dense, layout, self._zeros(layout.length), self.courier)
 
     def _zeros(self, length: int) -> Tensor:
-        return torch.zeros(length, dtype=self.dtype, device=self.device)
+        return buffers.zeros(length, self.dtype, self.device)

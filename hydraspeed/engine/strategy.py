@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 

@@ -48,6 +48,8 @@ class Attempt:
         self._vanished: set[int] = set()
         self._verdict: Ending | None = None
         self._gave_up = False
+        self._compile_counter = f"{name}/compiling"
+        self._compile_ticks, self._excused_until = 0, 0.0
         self._kernel_kills = _kernel_kills()
         (exchange / "job").write_bytes(pickle.dumps(job.folder) + pickle.dumps((job, node.needs_gpu)))
         for logger in list(logging.root.manager.loggerDict):
@@ -101,7 +103,7 @@ class Attempt:
             if kill_at is None and (self._has_failed() or self._node.sees_flag(self._failed_flag)):
                 self._node.raise_flag(self._failed_flag)
                 kill_at = time.monotonic() + _GRACE_S * any(pulse.stops_by_itself for pulse in self._pulses)
-            if kill_at is None and (waited := max(pulse.overdue_s or 0 for pulse in self._pulses)):
+            if kill_at is None and (waited := self._hung_for()):
                 self._verdict = Ending(
                     "hung", f"The ranks hung: they made no progress for {waited:g} s", self._global(0)
                 )
@@ -116,6 +118,15 @@ class Attempt:
                 self._processes[worker.local_rank] = None
                 with suppress(psutil.NoSuchProcess):
                     self._processes[worker.local_rank] = psutil.Process(worker.id)
+
+    def _hung_for(self) -> float:
+        """The time allowed, once it has run out. While any node's rank compiles, all may be waiting for it."""
+        if any(pulse.compiling for pulse in self._pulses):
+            self._node.count_up(self._compile_counter, 1)
+        allowed = max(pulse.overdue_s or 0 for pulse in self._pulses)
+        if allowed and (ticks := self._node.count_up(self._compile_counter, 0)) != self._compile_ticks:
+            self._compile_ticks, self._excused_until = ticks, time.monotonic() + allowed
+        return allowed if time.monotonic() > self._excused_until else 0
 
     def _has_failed(self) -> bool:
         for local_rank, process in self._processes.items():

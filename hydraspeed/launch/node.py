@@ -31,6 +31,9 @@ class Node:
     def sees_flag(self, name: str) -> bool:
         return self.store.check([name])
 
+    def count_up(self, name: str, by: int) -> int:
+        return self.store.add(name, by)
+
     def leave(self) -> None:
         """The first node holds the store, so it goes last."""
         if self.index:

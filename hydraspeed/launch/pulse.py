@@ -9,6 +9,9 @@ from pathlib import Path
 
 from hydraspeed.launch.job import Ending
 
+# Four doubles: the deadline, the time allowed, and two flags.
+_BYTES = 32
+
 
 class Pulse:
     """Shared memory, so that a beat costs a step no system call. A new file reads as no deadline."""
@@ -16,8 +19,8 @@ class Pulse:
     def __init__(self, folder: Path, local_rank: int) -> None:
         self._ending = folder / f"ending-{local_rank}.json"
         with (folder / f"pulse-{local_rank}").open("a+b") as file:
-            file.truncate(24)
-            self._values = memoryview(mmap.mmap(file.fileno(), 24)).cast("d")
+            file.truncate(_BYTES)
+            self._values = memoryview(mmap.mmap(file.fileno(), _BYTES)).cast("d")
 
     def expect_progress(self, within_s: float | None) -> None:
         self._values[0] = 0.0 if within_s is None else time.monotonic() + within_s
@@ -36,6 +39,14 @@ class Pulse:
     @stops_by_itself.setter
     def stops_by_itself(self, value: bool) -> None:
         self._values[2] = float(value)
+
+    @property
+    def compiling(self) -> bool:
+        return bool(self._values[3])
+
+    @compiling.setter
+    def compiling(self, value: bool) -> None:
+        self._values[3] = float(value)
 
     def end(self, ending: Ending) -> None:
         partial = self._ending.with_suffix(".partial")

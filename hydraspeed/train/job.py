@@ -66,7 +66,7 @@ class TrainingJob:
         from hydraspeed.train.workload import Workload
 
         if workload is None or not workload.serves(self.settings):
-            workload = Workload(self.settings, rank.team)
+            workload = Workload(self.settings, rank)
         group = folders.read_record(self.sweep_folder)["id"] if self.sweep_folder else None
         return train(self.settings, workload, rank, group)
 

@@ -37,9 +37,11 @@ def train(settings: Settings, workload: Workload, rank: Rank, group: str | None)
         _run_steps(settings, plan, workload, engine, rank, log, meter)
         done = engine.global_steps >= settings.trainer.steps
         if done and engine.skipped_steps == engine.global_steps:
+            advice = "Look for NaN or inf in the data and the loss."
+            if engine._scale.can_shrink:
+                advice = f"The fp16 loss scale was still falling, at {engine._scale.value:g}: try more steps."
             raise TrainingError(
-                f"All {engine.global_steps} steps were skipped, because the gradient was never finite. "
-                "Look for NaN or inf in the data and the loss."
+                f"All {engine.global_steps} steps were skipped: the gradient was never finite. {advice}"
             )
         signal = 0 if done else rank.agreed_signal()
         if team.rank == 0:

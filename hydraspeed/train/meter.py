@@ -55,7 +55,8 @@ class Meter:
         self._total_seconds += self._last_seconds
         self._samples += counts.samples
         self._total_samples += counts.samples
-        self._tokens += max(counts.by_name.values(), default=0)
+        # A task that counts several kinds of item has not said which of them are tokens.
+        self._tokens += sum(counts.by_name.values()) if len(counts.by_name) == 1 else 0
 
     def read(self) -> dict[str, float]:
         """Every rank calls this. The phases are the slowest rank's: the others' waiting is mostly for it."""

@@ -5,21 +5,22 @@ from functools import cached_property
 from torch import nn
 from torch.optim import Optimizer
 
-from hydraspeed.comm.team import Team
 from hydraspeed.config.schema import Settings
 from hydraspeed.config.target import build
-from hydraspeed.engine.blocks import recompute
+from hydraspeed.engine.blocks import compile_blocks, recompute
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.optimizers import fuse
 from hydraspeed.errors import ConfigError
+from hydraspeed.launch.rank import Rank
 from hydraspeed.tasks.protocol import Task
 from hydraspeed.train.batches import Batches
 from hydraspeed.train.randomness import seed_everything
 
 
 class Workload:
-    def __init__(self, settings: Settings, team: Team) -> None:
-        self.team = team
+    def __init__(self, settings: Settings, rank: Rank) -> None:
+        self.team = team = rank.team
+        self._excuse_compiling = rank.excuse_compiling
         self._key = (settings.task, settings.seed)
         self._seed = settings.seed
         # Each node's first rank goes first, so that a cache is written once and read by the others.
@@ -52,6 +53,9 @@ class Workload:
         model = self.model
         del self.model
         blocks = self.task.blocks(model)
+        if settings.compile:
+            compile_blocks(model, blocks, settings.backward.retain_graph)
+            self._excuse_compiling()
         if settings.backward.recompute:
             recompute(model, blocks)
         optimizer = build("optim", settings.optim, self.task.parameter_groups(model))

@@ -20,7 +20,11 @@ def config(*words):
 def test_every_option_composes_to_valid_settings(option):
     from omegaconf import OmegaConf
 
-    assert settings_from(OmegaConf.create(config(option))).task["_target_"].startswith("hydraspeed.tasks.")
+    assert (
+        settings_from(OmegaConf.create(config(option, "task.path=text")))
+        .task["_target_"]
+        .startswith("hydraspeed.tasks.")
+    )
 
 
 def test_every_key_has_a_comment():
@@ -59,6 +63,9 @@ def test_every_key_has_a_comment():
         ("batch.size=1", "below the 2 ranks"),
         ("batch.mbs=auto batch.gas=2", "batch.gas"),
         ("comm=fp16 comm.prescale=true", "comm.algorithm=allreduce"),
+        ("comm=int8 comm.algorithm=allreduce", "quantised"),
+        ("experiment=shakespeare", "task.path"),
+        ("backward.combine=pcgrad", "backward.retain_graph"),
         ("launch.nodes=2", "launch=slurm"),
         ("launch=slurm launch.ranks_per_node=4 launch.gpus_per_node=2", "cannot share a GPU"),
         ("launch=slurm launch.sbatch.time=5", "launch.time_min"),

@@ -9,11 +9,11 @@ from hydraspeed.comm.exchange import ScaledExchange
 from hydraspeed.comm.link import DirectLink, Link
 
 # The largest error of one rounding, relative to the largest value of a block.
-ROUNDING = {"fp32": 0.0, "fp16": 2.0**-11, "bf16": 2.0**-8}
+ROUNDING = {"fp32": 0.0, "fp16": 2.0**-11, "bf16": 2.0**-8, "int8": 0.5 / 127}
 
 
-def round_trip(wire, values):
-    codec = codec_for(WIRE_DTYPES[wire])
+def round_trip(wire, values, fused=False):
+    codec = codec_for(WIRE_DTYPES[wire], fused)
     message = torch.empty(codec.message_length(len(values)), dtype=codec.dtype)
     scratch = torch.empty(scratch_length(len(values), values.device))
     codec.encode(values, message, scratch)
@@ -59,3 +59,12 @@ def test_the_collectives_that_gpus_use_give_the_same_bits_as_direct_sends(ranks,
         return torch.equal(*results) and not torch.equal(values, results[0])
 
     assert all(ranks(3).run(work))
+
+
+@pytest.mark.parametrize("wire", ["fp16", "int8"])
+def test_the_codec_that_gpus_use_gives_the_same_values(wire):
+    values = torch.randn(ALIGNMENT * 8, generator=torch.Generator().manual_seed(0)) * 1e-9
+    values[5] = float("nan")
+    torch.testing.assert_close(
+        round_trip(wire, values, True), round_trip(wire, values), rtol=0, atol=0, equal_nan=True
+    )

@@ -235,7 +235,7 @@ def test_float64_is_not_rounded(ranks):
 
 
 @every_stage
-@pytest.mark.parametrize("wire", ["fp32", "fp16", "bf16"])
+@pytest.mark.parametrize("wire", ["fp32", "fp16", "bf16", "int8"])
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
 def test_a_non_finite_gradient_on_one_rank_skips_the_step_on_all(ranks, poison, wire, stage):
     def work():
@@ -250,7 +250,7 @@ def test_a_non_finite_gradient_on_one_rank_skips_the_step_on_all(ranks, poison, 
     assert counts == ((3, 1), (3, 1))
     assert_identical(states)
     torch.testing.assert_close(
-        states[0], dict(oracle(summed, 2, skip=[1])), rtol=0, atol=1e-6 if wire == "fp32" else 1e-3
+        states[0], dict(oracle(summed, 2, skip=[1])), rtol=0, atol=1e-6 if wire == "fp32" else 2e-3
     )
 
 

@@ -39,7 +39,9 @@ def test_the_exchange_on_nccl(ranks, wire):
     def work():
         values = torch.randn(1 << 20, device="cuda") * 1e-9
         result = values.clone()
-        ScaledExchange(Link(dist.new_group(backend="nccl")), codec_for(WIRE_DTYPES[wire])).average(result, 0)
+        ScaledExchange(
+            Link(dist.new_group(backend="nccl")), codec_for(WIRE_DTYPES[wire], fused=True)
+        ).average(result, 0)
         return float((result - values).norm() / values.norm())
 
     assert ranks(1).run(work)[0] <= BOUNDS[wire]

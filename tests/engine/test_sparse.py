@@ -69,6 +69,7 @@ def test_equals_the_dense_oracle(ranks, optimizer, size, gas, stage):
     [
         {"communication_data_type": "fp16"},
         {"communication_data_type": "bf16"},
+        {"communication_data_type": "int8"},
         {"communication_data_type": "fp16", "prescale_gradients": True},
         {"communication_data_type": "fp16", "gradient_predivide_factor": 8},
     ],

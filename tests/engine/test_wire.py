@@ -7,11 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from benchmarks.wire_bytes import bytes_by_connection
 from tests.engine.oracle import STAGES, assert_identical, assert_like_oracle, build, bytes_per_step, inputs
 from tests.engine.test_backward import retained, summed, two_forwards
 
-BOUNDS = {"fp32": 1e-6, "fp16": 1e-3, "bf16": 8e-3}
-MOST_BYTES = {"fp16": 0.55, "bf16": 0.55}
+BOUNDS = {"fp32": 1e-6, "fp16": 1e-3, "bf16": 8e-3, "int8": 2e-2}
+MOST_BYTES = {"fp16": 0.55, "bf16": 0.55, "int8": 0.28}
 SCALES = [1e-12, 1e12, 1e-8, 1.0, 1e6, 1e-3]
 every_stage = pytest.mark.parametrize("stage", STAGES)
 
@@ -175,3 +176,29 @@ def test_the_audit_reports_the_true_error(ranks):
 
     reported, true = ranks(2).run(work)[0]
     assert reported == pytest.approx(true, rel=1e-2)
+
+
+def test_int8_sends_about_a_quarter(ranks):
+    assert sent(ranks(2), communication_data_type="int8") <= 0.28 * sent(ranks(2))
+
+
+@every_stage
+def test_two_levels_give_the_oracle_within_the_same_bounds(ranks, stage):
+    nodes = ranks(4, per_node=2)
+    assert_like_oracle(nodes, retained, communication_algorithm="scaled", gas=2, stage=stage)
+    for wire in MOST_BYTES:
+        test_the_error_is_bounded_at_any_scale_and_rank_count(lambda _: nodes, 4, wire, stage)
+
+
+def test_two_levels_send_half_a_gradient_out_of_a_node(ranks):
+    def work():
+        engine = build(Wide, communication_data_type="fp16", reduce_bucket_mb=1)
+        before = bytes_by_connection()
+        summed(engine, 0, dist.get_rank(), 0)
+        engine.step()
+        return {ends: count - before.get(ends, 0) for ends, count in bytes_by_connection().items()}
+
+    by_rank = ranks(4, per_node=2).run(work)
+    on_second_node = {ends for own in by_rank[2:] for ends in own}
+    leaving = sum(count for own in by_rank[:2] for ends, count in own.items() if ends[::-1] in on_second_node)
+    assert 0.45 <= leaving / (4 * sum(each.numel() for each in Wide().parameters())) <= 0.55

@@ -1,0 +1,2 @@
+# About a quarter of the bytes, with a relative error below 2e-2.
+dtype: int8

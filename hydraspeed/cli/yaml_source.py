@@ -1,0 +1,59 @@
+"""Lets Hydra read YAML files as people save them. Its own reader misses a header that follows a BOM."""
+
+import io
+from pathlib import Path
+
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigLoadError, ConfigResult
+from omegaconf import OmegaConf
+
+from hydraspeed.errors import ConfigError
+from hydraspeed.files import text_chunks
+
+MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 20, 20_000
+
+
+class _TolerantSource(FileConfigSource):
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        if not path.exists():
+            raise ConfigLoadError(f"Config not found : {path}")
+        if path.stat().st_size > MAX_BYTES:
+            raise ConfigError(f"{path} is larger than 1 MB, which is the limit for a config.")
+        text = "".join(text_chunks(path, "config"))
+        try:
+            _check_size(text, path)
+            config = OmegaConf.load(io.StringIO(text))
+        except yaml.MarkedYAMLError as error:
+            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            raise ConfigError(f"{path}{line}: {error.problem}.") from None
+        except OSError:
+            raise ConfigError(f"{path} must hold keys with values.") from None
+        header = self._get_header_dict(text)
+        return ConfigResult(config=config, path=f"file://{self.path}", provider=self.provider, header=header)
+
+
+def _check_size(text: str, path: Path) -> None:
+    """An alias counts as all that it stands for, so a few lines can hold billions of values."""
+    values, sizes = 0, dict[str | None, int]()
+    open_nodes: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_nodes.pop()
+            sizes[anchor] = values - before
+        elif isinstance(event, yaml.AliasEvent):
+            refers_to_itself = any(anchor == event.anchor for anchor, _ in open_nodes)
+            values += MAX_VALUES if refers_to_itself else sizes.get(event.anchor, 0)
+        values += 1
+        if len(open_nodes) > MAX_DEPTH or values > MAX_VALUES:
+            raise ConfigError(f"{path} is past the limits of {MAX_DEPTH} levels and {MAX_VALUES:,} values.")
+
+
+def install() -> None:
+    Plugins.instance()  # Registers Hydra's own reader, which would refuse to come second.
+    SourcesRegistry.instance().types["file"] = _TolerantSource
