@@ -108,7 +108,7 @@ def loss() -> None:
     for wire in ("fp32", "fp16", "bf16", "int8"):
         overrides = [f"comm={wire}", "launch.ranks_per_node=2", "trainer.eval_every=null"]
         losses.append(train("run/summary.json", *overrides)["val_loss"])
-        harness.report(f"comm={wire}: {losses[-1]:.4f}", losses[-1:], at_most=1.92)
+        harness.report(f"comm={wire}: {losses[-1]:.5f}", losses[-1:], at_most=1.92)
     harness.report("the largest difference", [max(losses) - min(losses)], at_most=0.02)
 
 

@@ -89,7 +89,7 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${hydraspeed.folder:${output_dir}}
+    dir: ${hydraspeed.sweep_folder:${output_dir},${hydra.sweeper._target_}}
     subdir: ${hydra.job.num}
   output_subdir: null
   job:

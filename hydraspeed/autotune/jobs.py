@@ -81,9 +81,9 @@ class SweepJob:
         return self.sweep.progress() + (self.training.progress() if self.training else 0)
 
     def conclude(self, ending: Ending) -> None:
-        if self.training:
+        if self.training and folders.read_record(self.training.folder):
             self.training.conclude(ending)
-        elif ending.kind != "done":
+        elif self.sweep.winner is None:
             with suppress(OSError):
                 self.sweep.record_ending(ending)
         folders.finish(self.folder, Events(self.folder))

@@ -44,7 +44,7 @@ def write_trials(folder: Path, space: Space, evidence: Evidence) -> None:
             file.writelines(to_json(trial_line(space, *verdict)) + "\n" for verdict in verdicts)
 
 
-def write_overlay(folder: Path, space: Space, winner: Candidate) -> None:
+def write_overlay(folder: Path, space: Space, winner: Candidate, experiment: str | None) -> None:
     """It holds no gas, so that it stays right on another number of ranks."""
     values = redact(space.settings(winner).model_dump())
     overlay: dict[str, Any] = {"defaults": []}
@@ -57,7 +57,9 @@ def write_overlay(folder: Path, space: Space, winner: Candidate) -> None:
         for group in groups:
             source, target = source[group], target.setdefault(group, {})
         target[name] = source[name]
-    overlay["defaults"].insert(0, "_self_")
+    if space.variants[winner.variant].settings.batch.undo_gas:
+        overlay["batch"]["gas"] = None
+    overlay["defaults"][:0] = ["_self_"] if experiment in (None, "best") else [experiment, "_self_"]
     with replacing(folder / OVERLAY) as file:
         file.write(
             "# @package _global_\n# The winner of a sweep: add --config-dir DIR experiment=best to its command.\n"

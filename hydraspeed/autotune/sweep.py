@@ -43,6 +43,8 @@ class Sweep:
     training_command: Command
     # Where the ranks write their logs, if not here.
     log_folder: Path | None = None
+    # The recipe that was tuned, whose place the winner's overlay takes.
+    experiment: str | None = None
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -131,7 +133,7 @@ class Sweep:
         self, lines: dict[Candidate, dict[str, Any]], winner: Candidate | None, limit_mb: float
     ) -> None:
         if winner:
-            write_overlay(self.folder, self.space, winner)
+            write_overlay(self.folder, self.space, winner, self.experiment)
         summary = {
             "format": folders.FORMAT,
             "status": "done" if winner else "failed",

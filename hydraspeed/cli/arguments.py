@@ -3,7 +3,8 @@
 import math
 import os
 from collections.abc import Sequence
-from itertools import islice
+from itertools import islice, pairwise
+from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
@@ -61,6 +62,20 @@ def parse(words: Sequence[str], commands: Sequence[str]) -> Command:
     command = Command(tuple(flags), tuple(_override(each, sweeping) for each in overrides))
     _check_sweeps(command.overrides)
     return command
+
+
+def for_hydra(command: Command) -> list[str]:
+    """Hydra keeps only the last --config-dir, so the others go on its search path."""
+    return [*command.flags, *command.overrides, *search_path(config_folders(command)[:-1])]
+
+
+def config_folders(command: Command) -> list[Path]:
+    return [Path(value).absolute() for flag, value in pairwise(command.flags) if flag == "--config-dir"]
+
+
+def search_path(folders: list[Path]) -> list[str]:
+    entries = ",".join(quote_value(f"file://{folder}") for folder in folders)
+    return [f"hydra.searchpath=[{entries}]"] if folders else []
 
 
 def _flag(word: str, rest: list[str]) -> list[str]:
@@ -124,6 +139,8 @@ def _check_sweeps(overrides: Sequence[str]) -> None:
                 f"{text}: hydraspeed starts its own ranks, and another launcher would hide their failures. "
                 "For a cluster, use launch=slurm."
             )
+        if key in ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir", "hydra.job.chdir"):
+            raise ConfigError(f"{key} is not used. Results go to output_dir.")
         if override.is_sweep_override() and key == "autotune":
             raise ConfigError(f"{text}: choose one option of autotune.")
         if override.is_discrete_sweep():

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import hydra
@@ -14,9 +15,9 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hydraspeed.cli.arguments import GROUPS
+from hydraspeed.cli.arguments import GROUPS, config_folders, search_path
 from hydraspeed.config.base import validate
-from hydraspeed.config.command import Command, key_of, quote_value
+from hydraspeed.config.command import Command, key_of
 from hydraspeed.config.schema import Settings
 from hydraspeed.errors import nearest, suggest
 from hydraspeed.launch.launcher import under_torchrun
@@ -43,7 +44,17 @@ def output_folder(configured: object) -> str:
     return str(Path(str(_new_folder() if configured in (None, "") else configured)).expanduser().absolute())
 
 
-OmegaConf.register_new_resolver("hydraspeed.folder", output_folder, replace=True)
+@cache
+def _scratch() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="hydraspeed-")
+
+
+def _sweep_folder(configured: object, sweeper: str) -> str:
+    # Hydra's own sweeper saves the whole config there, secrets and all, before anything has been checked.
+    return _scratch().name if sweeper.endswith(".BasicSweeper") else output_folder(configured)
+
+
+OmegaConf.register_new_resolver("hydraspeed.sweep_folder", _sweep_folder, replace=True)
 
 
 def settings_from(config: DictConfig, job_number: int | None = None) -> Settings:
@@ -109,14 +120,9 @@ def _hint(key: str, known: list[str]) -> str:
 def _known_keys(command: Command) -> list[str]:
     """Every key and group of keys, with the options that the user has chosen."""
     choices = [each.partition(",")[0] for each in command.overrides if key_of(each) in GROUPS]
-    folders = [
-        Path(value).absolute()
-        for flag, value in zip(command.flags, command.flags[1:], strict=False)
-        if flag == "--config-dir"
-    ]
-    search_path = f"hydra.searchpath=[{','.join(quote_value(f'file://{each}') for each in folders)}]"
+    chosen = [*choices, *search_path(config_folders(command))]
     keys = set(GROUPS)
-    for overrides in ([*choices, search_path], []):
+    for overrides in (chosen, []):
         with suppress(*COMPOSITION_ERRORS), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
             for key, _ in flatten(OmegaConf.to_container(hydra.compose("config", overrides))):
                 keys.update(key.rsplit(".", depth)[0] for depth in range(key.count(".") + 1))

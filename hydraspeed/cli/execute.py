@@ -49,7 +49,7 @@ class Execution:
             self.launcher.submit(self.job)
 
     def finish(self) -> None:
-        """Raises JobFailed after a failure, and SystemExit after a stop."""
+        """Raises JobFailed after a failure or a stop."""
         job, launcher = self.job, self.launcher
         ending: Ending | None = Ending("done")
         with self._held, Terminal() as terminal:
@@ -60,12 +60,20 @@ class Execution:
                 say(f"The work in {job.folder} is already finished.")
         if ending is None:
             say(f"The job goes on by itself. Its results will be in {job.folder}")
+            if launcher.signal:
+                raise JobFailed(Ending("stopped", signal=launcher.signal))
         elif ending.kind == "done":
             if launcher.speaks:
                 say(job.closing_words(ending))
         else:
             self._report(ending)
-            raise SystemExit(ending.exit_status) if ending.kind == "stopped" else JobFailed(ending)
+            raise JobFailed(ending)
+
+    def abandon(self, cancel: bool) -> None:
+        """In place of `finish`."""
+        if cancel:
+            self.launcher.withdraw()
+        self._held.close()
 
     def _claim(self) -> bool:
         self._held.enter_context(claim(self.job.folder))

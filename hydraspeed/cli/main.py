@@ -48,7 +48,7 @@ def _run_hydra(words: Sequence[str]) -> None:
     command = arguments.parse(words, COMMANDS)
     invocation.COMMAND.set(command)
     yaml_source.install()
-    before, sys.argv = sys.argv, ["hydraspeed", *command.flags, *command.overrides]
+    before, sys.argv = sys.argv, ["hydraspeed", *arguments.for_hydra(command)]
     try:
         # Hydra then raises its errors, where it would print them and exit with 1.
         with environment({"HYDRA_FULL_ERROR": "1"}):

@@ -1,16 +1,19 @@
 """Hydra's launcher for an ordinary multirun: all jobs are checked first, and one failure loses no other."""
 
 from collections.abc import Sequence
+from signal import SIGHUP
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import JobReturn, run_job, setup_globals
+from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
 from hydra.types import HydraContext
 from omegaconf import DictConfig, open_dict
 
+from hydraspeed.cli import invocation
 from hydraspeed.cli.compose import settings_from
 from hydraspeed.cli.execute import Execution
 from hydraspeed.cli.train import command_of_job, finish_run, plan_run
-from hydraspeed.tracking.terminal import say
+from hydraspeed.report.page import write_report
+from hydraspeed.tracking.terminal import complain, say
 
 
 def launch(
@@ -26,24 +29,30 @@ def launch(
         execution = plan_run(settings_from(job_config, number), command_of_job(list(overrides)))
         planned[number] = job_config, execution
     unfinished = [execution for _, execution in planned.values()]
+    speaks, folder, signal = unfinished[0].launcher.speaks, unfinished[0].job.folder.parent, 0
+    returns = []
     try:
         for execution in unfinished:
             execution.begin()
-        returns = []
         for number, (job_config, execution) in planned.items():
-            overrides = list(job_config.hydra.overrides.task)
-            if execution.launcher.speaks:
-                say(f"Job {number}: {command_of_job(overrides).without('output_dir').overrides_text}", "bold")
+            if speaks:
+                say(f"Job {number}: {command_of_job(job_config.hydra.overrides.task).overrides_text}", "bold")
             unfinished.remove(execution)
             returns.append(_finish(context, job_config, execution))
-        if execution.launcher.speaks and len(list(execution.job.folder.parent.glob("*/metrics.jsonl"))) > 1:
-            from hydraspeed.report.page import write_report
-
-            say(f"All jobs side by side: {write_report(execution.job.folder.parent)}")
-        return returns
+            if signal := execution.launcher.signal:
+                break
     finally:
         for execution in unfinished:
-            execution.launcher.withdraw()
+            execution.abandon(cancel=signal != SIGHUP)
+    if speaks and len(list(folder.glob("*/metrics.jsonl"))) > 1:
+        say(f"All jobs side by side: {write_report(folder)}")
+    if speaks and (signal or any(each.status == JobStatus.FAILED for each in returns)):
+        complain(
+            f"To go on with all jobs that are not finished:\n  {invocation.current().into(folder)}", style=""
+        )
+    if signal:
+        raise SystemExit(128 + signal)
+    return returns
 
 
 def _finish(context: HydraContext, config: DictConfig, execution: Execution) -> JobReturn:

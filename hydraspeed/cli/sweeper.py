@@ -22,7 +22,7 @@ from hydraspeed.tracking.terminal import complain
 
 MAX_VARIANTS = 256
 # One group of ranks and one set of rules serve the whole sweep.
-_NOT_SWEEPABLE = ("launch", "autotune", "output_dir", "hydra")
+_NOT_SWEEPABLE = ("launch", "autotune", "output_dir", "hydra", "experiment")
 
 
 def sweep(context: HydraContext, config: DictConfig, arguments: list[str]) -> None:
@@ -55,9 +55,15 @@ def sweep(context: HydraContext, config: DictConfig, arguments: list[str]) -> No
     for variant in variants:
         check_classes(variant.settings)
     command = invocation.current()
-    training = command.single_run().without("autotune", "output_dir", "batch", "hydra", *dimensions)
+    training = command.single_run().without("autotune", "output_dir", "batch", "hydra")
+    training = training.plus(*variants[0].settings.batch.undo_gas)
     folder = Path(variants[0].settings.output_dir)
-    execution = Execution(SweepJob(Sweep(space, folder, training), command), launcher)
+    execution = Execution(
+        SweepJob(
+            Sweep(space, folder, training, experiment=config.hydra.runtime.choices.get("experiment")), command
+        ),
+        launcher,
+    )
     execution.begin()
     execution.finish()
 
@@ -74,6 +80,10 @@ def _split(arguments: list[str], context: HydraContext) -> tuple[list[str], dict
         elif not override.is_discrete_sweep():
             raise ConfigError(f"{text}: autotune needs a list of values, not an interval.")
         else:
-            values = islice(override.sweep_string_iterator(), MAX_VARIANTS + 1)
+            spelt = (
+                {"True": "true", "False": "false"}.get(each, each)
+                for each in override.sweep_string_iterator()
+            )
+            values = islice(spelt, MAX_VARIANTS + 1)
             dimensions[key] = [f"{override.get_key_element()}={value}" for value in dict.fromkeys(values)]
     return fixed, dimensions

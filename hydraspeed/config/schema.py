@@ -40,6 +40,11 @@ class BatchSettings(Section):
             raise ValueError("batch.mbs=auto chooses batch.gas too. Leave one of the two out.")
         return self
 
+    @property
+    def undo_gas(self) -> list[str]:
+        """For a command that sets another mbs: a gas from a config file would no longer add up."""
+        return [] if self.gas is None else ["batch.gas=null"]
+
     def plan(self, ranks: int) -> BatchPlan:
         return plan_batch(self.size, None if self.mbs == "auto" else self.mbs, self.gas, ranks)
 

@@ -1,9 +1,8 @@
 """Dense gradients in flat buckets, which leave during a step's last backward pass.
 
 Every rank sends every bucket once, in one order, so it never matters which parameters a rank has used or
-when it gets round to sending. A gradient that arrives after its bucket has left is added to the mean, and
-the bucket is marked. `settle` lets the ranks agree on the marked buckets and averages them again, which
-leaves the old mean as it is and averages the addition.
+when it gets round to sending. A gradient that arrives after its bucket has left is added to the mean.
+`settle` then has all ranks average again, which leaves the old mean as it is and averages the addition.
 """
 
 from collections.abc import Iterator, Sequence
@@ -91,14 +90,14 @@ class Buckets:
             if parameter.grad is not self._views[index]:  # The user has cleared or replaced it.
                 self._before_arrival(index)
                 self._take_in(index)
-        late = [bucket in self._late for bucket in range(len(self._layout.buckets))]
         dropped = self._dropped_after_sending
-        used, late, drops, riders = team.any(self._used, late, [dropped, not dropped], riders)
+        used, [late], drops, riders = team.any(self._used, [bool(self._late)], [dropped, not dropped], riders)
         if all(drops):
             raise TrainingError(UNEVEN_ZERO_GRAD)
-        if any(late):
+        if late:
+            # All of them: whatever the user has done to such gradients may differ between the ranks.
             self.flat.index_fill_(0, self._padding, 0)
-            for bucket in (bucket for bucket, is_late in enumerate(late) if is_late):
+            for bucket in range(len(self._layout.buckets)):
                 self._reopen(bucket)
                 self._send(bucket)
             self._wait()
@@ -193,7 +192,9 @@ class ScatteredBuckets(Buckets):
 
     def settle(self, team: Team, riders: Sequence[bool]) -> tuple[list[bool], list[bool]]:
         sent, self._version_when_sent = self._version_when_sent, 0
-        edited = bool(sent) and self.begun and not self._late and self.flat._version != sent
+        pairs = zip(self._parameters, self._views, strict=True)
+        replaced = any(parameter.grad is not None and parameter.grad is not view for parameter, view in pairs)
+        edited = bool(sent) and self.begun and not self._late and (replaced or self.flat._version != sent)
         used, (edited, *riders) = super().settle(team, [edited, *riders])
         if edited:
             raise TrainingError(

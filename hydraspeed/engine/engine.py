@@ -4,7 +4,6 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,7 +21,6 @@ from hydraspeed.engine.checkpoint.state import capture, restore_optimizer, resto
 from hydraspeed.engine.getters import Getters
 from hydraspeed.engine.optimizers import require_elementwise
 from hydraspeed.engine.partitioned import Partitioned
-from hydraspeed.engine.precision import LossScale
 from hydraspeed.engine.replicated import Replicated
 from hydraspeed.engine.sharded import Sharded
 from hydraspeed.engine.strategy import Strategy
@@ -59,8 +57,7 @@ class Engine(Getters, nn.Module):
         self._settings = settings
         self._team = team
         self._strategy = _strategy_for(module, optimizer, team, settings, blocks)
-        self._scale = LossScale(settings)
-        self._strategy.bare_factor = self._scale.value / settings.gas
+        self._scale = self._strategy.scale
         self._release = weakref.finalize(self, self._strategy.close)
         self._release.atexit = False
         for parameter in module.parameters():
@@ -200,10 +197,11 @@ class Engine(Getters, nn.Module):
 
     def _compute(self, work: Callable[[], T]) -> T:
         """Run anything that uses the model, with its weights at hand and in the compute type."""
-        precision = self._settings.precision
-        with (
-            nullcontext() if precision == "fp32" else torch.autocast(self.device.type, WIRE_DTYPES[precision])
-        ):
+        if self._settings.precision == "fp32":
+            return self._strategy.forward(work)
+        # The cache would hold a copy of every weight that FSDP has gathered.
+        cached = not isinstance(self._strategy, Sharded)
+        with torch.autocast(self.device.type, WIRE_DTYPES[self._settings.precision], cache_enabled=cached):
             return self._strategy.forward(work)
 
     def _progress(self) -> dict[str, Any]:
@@ -220,7 +218,6 @@ class Engine(Getters, nn.Module):
         self.micro_steps = self.global_steps * self._settings.gas
         self._skips_in_a_row = progress["skips_in_a_row"]
         self._scale.load_state_dict(progress["loss_scale"])
-        self._strategy.bare_factor = self._scale.value / self._settings.gas
         if with_scheduler and self.lr_scheduler is not None and progress["scheduler"] is not None:
             self.lr_scheduler.load_state_dict(progress["scheduler"])
 
@@ -233,7 +230,6 @@ class Engine(Getters, nn.Module):
         self.skipped_steps += skipped
         self._skips_in_a_row = self._skips_in_a_row + 1 if skipped and not self._scale.can_shrink else 0
         self._scale.update(overflowed=skipped)
-        self._strategy.bare_factor = self._scale.value / self._settings.gas
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise TrainingError(
                 f"The gradient was not finite in {self._skips_in_a_row} steps in a row, so all of them were "

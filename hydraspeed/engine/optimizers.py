@@ -37,7 +37,9 @@ def step_scaled(optimizer: Optimizer, factor: float) -> None:
     groups = optimizer.param_groups
     values = gradient_values(parameters_of(optimizer)) if factor != 1 else []
     fused = type(optimizer) in _FUSABLE and all(group["fused"] for group in groups)
-    if fused and values and values[0].dtype == torch.float32 and 1e-30 < factor < 1e30:
+    # Between devices, Adam would copy the divisor without waiting for it.
+    on_one_device = len({each.device for each in values}) == 1
+    if fused and on_one_device and values[0].dtype == torch.float32 and 1e-30 < factor < 1e30:
         # The kernel divides as it reads, as it does for GradScaler, which saves a pass over the gradients.
         vars(optimizer)["grad_scale"] = torch.full(
             (), 1 / factor, dtype=torch.float32, device=values[0].device

@@ -27,6 +27,10 @@ class Partitioned(Replicated):
         return self._sparse
 
     def update(self, factor: float) -> None:
+        for parameter, view in self._weight_views:
+            # `flatten_parameters`, or `p.data = ...`, has given it other memory, which would never be updated.
+            if parameter.data_ptr() != view.data_ptr():
+                parameter.data = view.copy_(parameter.detach())
         super().update(factor)
         for wait in [
             self.courier.all_gather(weights, tag) for tag, weights in enumerate(self._weight_buckets)
@@ -46,8 +50,12 @@ class Partitioned(Replicated):
 
     def _make_buckets(self, layout: Layout) -> Sender:
         weights = self._zeros(layout.length)
-        for parameter, span in zip(self._dense, layout.spans, strict=True):
-            parameter.data = cut(weights, span).view(parameter.shape).copy_(parameter.detach())
+        spans = zip(self._dense, layout.spans, strict=True)
+        self._weight_views = [
+            (parameter, cut(weights, span).view(parameter.shape)) for parameter, span in spans
+        ]
+        for parameter, view in self._weight_views:
+            parameter.data = view.copy_(parameter.detach())
         self._weight_buckets = [cut(weights, bucket) for bucket in layout.buckets]
         buckets: ScatteredBuckets | StreamedBuckets
         if self.reduces_every_pass:

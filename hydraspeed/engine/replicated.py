@@ -17,6 +17,8 @@ from hydraspeed.engine.strategy import Strategy
 from hydraspeed.engine.weights import require_same_model
 from hydraspeed.errors import TrainingError
 
+_MOST_EXPECTED_PASSES = 16
+
 
 class Replicated(Strategy):
     def __init__(
@@ -36,7 +38,10 @@ class Replicated(Strategy):
         known = set(self.parameters)
         new = self._watch_new_parameters()
         sparse_used = [parameter.grad is not None for parameter in self._sparse]
-        used, (grew, *sparse_used) = self._buckets.settle(self.team, [bool(new), *sparse_used])
+        # Agreed, since a rank that waited in `backward` for one that does not send there could deadlock.
+        passes = [self._plain_passes > count for count in range(_MOST_EXPECTED_PASSES)]
+        used, (grew, *riders) = self._buckets.settle(self.team, [bool(new), *passes, *sparse_used])
+        self._expected_plain_passes, sparse_used = sum(riders[: len(passes)]), riders[len(passes) :]
         self._hand_out(used)
         if grew:
             self._grow([parameter for parameter in self.parameters if parameter not in known])
@@ -52,7 +57,7 @@ class Replicated(Strategy):
 
     def end_step(self) -> None:
         self._buckets.start_over()
-        self._expected_plain_passes, self._plain_passes = self._plain_passes, 0
+        self._plain_passes = 0
         Strategy.zero_grad(self)
 
     def close(self) -> None:

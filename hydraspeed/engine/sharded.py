@@ -6,7 +6,8 @@ is exchanged as at stage 0.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import nullcontext
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 import torch
@@ -22,6 +23,7 @@ from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.blocks import find_blocks
 from hydraspeed.engine.collectives import GatherWeights, Lockstep, ScatterGradients
 from hydraspeed.engine.optimizers import Piece, repoint
+from hydraspeed.engine.recast import recasting
 from hydraspeed.engine.replicated import Replicated
 from hydraspeed.engine.sparse import sparse_parameters
 from hydraspeed.engine.strategy import Place
@@ -62,20 +64,25 @@ class Sharded(Replicated):
         self._shards: dict[Tensor, Place] = {}
         self._used: dict[Tensor, bool] = {}
         self._in_this_pass: set[Tensor] = set()
+        self._gathered: set[Tensor] = set()
         self._in_forward = False
         super().__init__(module, optimizer, team, settings)
         self._redirect_zero_grad()
         forward = module.forward
-        self._hooks.replace(
-            module, "forward", lambda *args, **kwargs: self.forward(lambda: forward(*args, **kwargs))
-        )
+
+        @wraps(forward)  # transformers reads the signature, to decide which inputs to build.
+        def through_root(*args: Any, **kwargs: Any) -> Any:
+            return self.forward(lambda: forward(*args, **kwargs))
+
+        self._hooks.replace(module, "forward", through_root)
 
     def forward(self, work: Callable[[], T]) -> T:
         if self._in_forward:
             return work()
         self._in_forward = True
         try:
-            result: T = self._root(work)
+            with recasting(self._gathered) if torch.is_autocast_enabled(self.device.type) else nullcontext():
+                result: T = self._root(work)
         finally:
             self._in_forward = False
         self._lockstep.meet("the end of a forward pass")
@@ -201,6 +208,7 @@ class Sharded(Replicated):
             handle.remove()
             for shard, slot in slots.items():
                 if (gathered := getattr(*slot)).requires_grad:
+                    self._gathered.add(gathered)
                     self._scale_bare_gradients(gathered)
                     self._hooks.after_accumulation(gathered, partial(self._note_use, shard))
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hydraspeed.comm.sparse import as_rows, from_rows
+from hydraspeed.errors import ConfigError
 
 
 def sparse_parameters(module: nn.Module, optimizer: Optimizer | None) -> set[Tensor]:
@@ -15,6 +16,15 @@ def sparse_parameters(module: nn.Module, optimizer: Optimizer | None) -> set[Ten
     if isinstance(optimizer, torch.optim.SparseAdam):
         found.update(parameter for group in optimizer.param_groups for parameter in group["params"])
     return found
+
+
+def refuse_renormalising(module: nn.Module) -> None:
+    for name, part in module.named_modules():
+        if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.max_norm is not None:
+            raise ConfigError(
+                f"The embedding '{name}' has max_norm, which rewrites the rows that a rank happens to look up, so "
+                "the ranks' weights would drift apart. Normalise its output instead."
+            )
 
 
 def takes_sparse(optimizer: Optimizer, group: dict[str, Any]) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -15,7 +15,8 @@ from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.hooks import Hooks
 from hydraspeed.engine.norm import gradient_values, square_sum
 from hydraspeed.engine.optimizers import parameters_of, repoint, step_scaled
-from hydraspeed.engine.sparse import fit_gradients
+from hydraspeed.engine.precision import LossScale
+from hydraspeed.engine.sparse import fit_gradients, refuse_renormalising
 from hydraspeed.engine.weights import Placer, bottom_up, common_type, promote, require_same_model
 from hydraspeed.errors import ConfigError, TrainingError
 
@@ -34,6 +35,8 @@ class Strategy:
     # Whether each backward pass exchanges its own gradient, so that a rank never holds all of it for long.
     reduces_every_pass = False
     is_sharded = False
+    # The strategy whose backward pass or update is under way.
+    _running: ClassVar["Strategy | None"] = None
 
     def __init__(
         self, module: nn.Module, optimizer: Optimizer | None, team: Team, settings: EngineSettings
@@ -55,12 +58,12 @@ class Strategy:
         self.courier = Courier(
             exchange_for(settings, team, self.dtype, self.device), team, self.dtype, self.device
         )
-        # What a bare `loss.backward()` is multiplied by, so that it counts as `engine.backward(loss)` does.
-        self.bare_factor = 1.0
-        self._in_engine = False
+        self.scale = LossScale(settings)
         self._hooks = Hooks()
         self._watched: set[Tensor] = set()
         require_same_model(team, [*self.parameters, *module.buffers()])
+        if team.size > 1:
+            refuse_renormalising(module)
         inside = set(module.parameters())
         for parameter in (each for each in self.parameters if each not in inside):
             parameter.data = parameter.data.to(self.device)
@@ -152,11 +155,14 @@ class Strategy:
         return new
 
     def _scale_bare_gradients(self, parameter: Tensor) -> None:
-        def scale(gradients: tuple[Tensor | None]) -> tuple[Tensor] | None:
-            return None if self._in_engine or gradients[0] is None else (gradients[0] * self.bare_factor,)
+        """A bare `loss.backward()`, or another engine's pass, must count as one of this engine's does."""
 
-        if self.settings.gas > 1 or self.settings.precision == "fp16":
-            self._hooks.before_accumulation(parameter, scale)
+        def scale(gradients: tuple[Tensor | None]) -> tuple[Tensor] | None:
+            applied = self.settings.gas if Strategy._running is None else Strategy._running.scale.value
+            factor = self.scale.value / applied
+            return None if factor == 1 or gradients[0] is None else (gradients[0] * factor,)
+
+        self._hooks.before_accumulation(parameter, scale)
 
     def _redirect_zero_grad(self) -> None:
         """Where gradients lie in shards, the model's and the optimizer's own method would miss them."""
@@ -164,15 +170,15 @@ class Strategy:
             self._hooks.replace(owner, "zero_grad", lambda set_to_none=True: self.zero_grad())
 
     def _refuse_bare_update(self, *_: object) -> None:
-        if not self._in_engine:
+        if Strategy._running is not self:
             raise TrainingError(
                 "Call engine.step(), not optimizer.step(): the engine averages the gradients."
             )
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
-        self._in_engine = True
+        outer, Strategy._running = Strategy._running, self
         try:
             yield
         finally:
-            self._in_engine = False
+            Strategy._running = outer

@@ -17,6 +17,8 @@ class Launcher:
 
     # Whether this process is the one that talks to the user.
     speaks = True
+    # The stop signal that this process got while it waited, whether or not the job then had to stop.
+    signal = 0
 
     def __init__(self, settings: LaunchSettings) -> None:
         self.settings = settings
@@ -37,7 +39,9 @@ class Launcher:
         host = "127.0.0.1"
         with StopRequest() as stop:
             node = Node(0, 1, self.ranks, False, host, serve_store(host, alone=True))
-            return supervise(job, self.settings, node, stop)
+            ending = supervise(job, self.settings, node, stop)
+        self.signal = stop.signal
+        return ending
 
     def withdraw(self) -> None:
         """Cancel a job that was submitted and will not be waited for."""

@@ -45,6 +45,7 @@ class Torchrun(Launcher):
     def wait(self, job: Job) -> Ending:
         with StopRequest() as stop, tempfile.TemporaryDirectory(prefix="hydraspeed-") as unread:
             ending = run_job(job, self._team, Pulse(Path(unread), 0), stop)
+        self.signal = stop.signal or ending.signal
         if self.speaks:
             job.conclude(ending)
         return ending

@@ -52,7 +52,7 @@ def check(folder: Path, kind: str, identity: Mapping[str, Any]) -> None:
     """Refuse a folder that holds anything but this experiment. Writes nothing."""
     record = read_record(folder)
     if not record:
-        for name in (*_RESULTS, SUMMARY, "config.yaml", "multirun.yaml"):
+        for name in (*_RESULTS, SUMMARY, "config.yaml", f"0/{RECORD}"):
             if (folder / name).exists():
                 raise ConfigError(
                     f"output_dir: {folder} holds a {name} that is not this {kind}'s. Choose another."

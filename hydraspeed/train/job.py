@@ -103,7 +103,10 @@ class TrainingJob:
         words = f"{resume}:\n  {self.command.into(self.folder)}"
         smaller = self.plan.with_smaller_mbs()
         if smaller and (ending.kind == "oom" or ending.signal == signal.SIGKILL):
-            command = self.command.without("batch").plus(*smaller.overrides).into(self.folder)
+            command = self.command.without("batch", "autotune").plus(
+                *smaller.overrides, *self.settings.batch.undo_gas
+            )
+            command = command.into(self.folder)
             lead = "with a smaller micro-batch and the same global batch"
             if ending.kind == "oom":
                 return f"{resume}, {lead}:\n  {command}"

@@ -197,3 +197,18 @@ def test_a_killed_sweep_goes_on_without_repeating_a_trial(ranks, tmp_path):
     assert trials(folder)[:3] == finished[:3]
     assert not {line.split()[2] for line in trace.read_text().splitlines()} & {"1", "2", "3"}
     assert summary(folder)["best"]["mbs"] == 12
+
+
+def test_the_winner_keeps_the_users_recipe_and_settings(ranks, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    recipe = "# @package _global_\ndefaults:\n  - override /task: toy\nbatch: {size: 2, gas: 7}\nseed: 5\n"
+    (tmp_path / "experiment" / "mine.yaml").write_text(recipe)
+    folders = [*TOY[:2], "--config-dir", tmp_path]
+    words = [*folders, "experiment=mine", "autotune=grid", "optim=adam,sgd", "optim.lr=1e-4"]
+    printed = on(ranks(2), *words, f"output_dir={tmp_path}/out").ok().printed_command()
+    config = yaml.safe_load(here(*printed, "--cfg", "job").ok().output)
+    assert (config["optim"]["lr"], config["batch"]["gas"], config["seed"]) == (1e-4, None, 5)
+    overlaid = here(*folders, "--config-dir", tmp_path / "out", "experiment=best", "--cfg", "job").ok().output
+    for key in ("seed", "task", "batch"):
+        assert yaml.safe_load(overlaid)[key] == config[key]
+    assert yaml.safe_load(overlaid)["optim"]["_target_"] == config["optim"]["_target_"]

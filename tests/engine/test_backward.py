@@ -292,3 +292,35 @@ def test_misuse_is_named(ranks):
         return engine.skipped_steps
 
     assert ranks(2).run(work) == [20, 20]
+
+
+def test_two_engines_on_one_graph(ranks):
+    def work():
+        engines = [build(lambda: nn.Linear(20, 20), gas=2, seed=seed) for seed in (0, 1)]
+        for micro in range(2):
+            engines[0].backward(engines[1](engines[0](inputs(0, dist.get_rank(), micro))).square().mean())
+            for engine in engines:
+                engine.step()
+        return engines[1].full_state_dict()
+
+    def both():
+        first = nn.Linear(20, 20)
+        torch.manual_seed(1)
+        return nn.Sequential(first, nn.Linear(20, 20))
+
+    expected = oracle(
+        lambda plain, *where: plain.backward(plain(inputs(*where)).square().mean()), 2, both, gas=2, steps=1
+    )
+    torch.testing.assert_close(ranks(2).run(work)[0]["weight"], expected["1.weight"])
+
+
+def test_a_collective_before_step_does_not_hang_after_a_step_with_uneven_passes(ranks):
+    def work():
+        engine, rank = build(), dist.get_rank()
+        for step in range(3):
+            (two_forwards if (step, rank) == (0, 0) else summed)(engine, step, rank, 0)
+            dist.barrier()
+            engine.step()
+        return engine.full_state_dict()
+
+    assert_identical(ranks(2).run(work))

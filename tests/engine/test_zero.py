@@ -236,3 +236,38 @@ def test_master_weights_keep_updates_too_small_for_the_compute_type(ranks, stage
     computed_in, change = ranks(2).run(work)[0]
     assert computed_in == torch.bfloat16
     assert 0 < change.median() < 1e-5
+
+
+@pytest.mark.parametrize("stage", STAGES[:3])
+def test_a_weight_that_is_given_new_memory_goes_on_training(ranks, stage):
+    def script(engine, *where):
+        weight = engine.module.first.weight
+        weight.data = weight.data.clamp(-0.1, 0.1)
+        summed(engine, *where)
+
+    assert_like_oracle(ranks(2), script, stage=stage)
+
+
+def test_a_replaced_gradient_and_a_renormalising_embedding_are_refused(ranks):
+    def work():
+        engine = build(stage=1)
+        summed(engine, 0, dist.get_rank(), 0)
+        engine.module.first.weight.grad = engine.module.first.weight.grad * 2
+        with pytest.raises(TrainingError, match="was changed"):
+            engine.step()
+        with pytest.raises(ConfigError, match="max_norm"):
+            build(lambda: nn.Embedding(4, 4, max_norm=1))
+
+    ranks(2).run(work)
+
+
+def test_stage_3_keeps_no_half_copy_of_a_weight_for_the_backward_pass(ranks):
+    def work():
+        engine = build(stack, stage=3, bf16={"enabled": True})
+        gc.collect()
+        before = held_bytes()
+        output = engine(inputs(0, 0))
+        return held_bytes() - before, output.requires_grad
+
+    # The last block stays gathered, in fp32. Half copies of all eight would be four times that again.
+    assert ranks(2).run(work)[0] < (2 * 4 * 128 * 128, True)

@@ -81,6 +81,17 @@ def test_a_finished_run_or_another_experiment_leaves_the_folder_untouched(finish
     assert snapshot(folder) == before
 
 
+def test_a_stopped_multirun_prints_the_command_for_all_its_jobs_and_saves_no_secret(ranks, tmp_path):
+    words = [*RUN, "trainer.steps=4", "-m", "seed=0,1", "launch.env.MY_TOKEN=hush-hush"]
+    stopped = on(ranks(2), *words, *stop_in(3, tmp_path / "marker"), f"output_dir={tmp_path}/all")
+    assert stopped.status == 143
+    assert not metrics(tmp_path / "all" / "1")
+    assert not [path for path, data in snapshot(tmp_path).items() if b"hush-hush" in data]
+    on(ranks(2), *stopped.printed_command(-1)).ok()
+    assert [summary(tmp_path / "all" / job)["status"] for job in "01"] == ["done", "done"]
+    assert (tmp_path / "all" / "report.html").exists()
+
+
 def test_a_folder_with_other_peoples_files_is_refused(tmp_path):
     (tmp_path / "config.yaml").write_text("precious: true")
     assert here(*RUN, f"output_dir={tmp_path}").status == 2

@@ -59,15 +59,21 @@ class Slurm(Launcher):
         if not self.settings.wait:
             return None
         with StopRequest() as stop:
-            while (state := self._follow(job, stop)) is not None:
-                files = JobFiles(job.folder, self._id)
-                reported = files.read_ending()
-                ending = self._explain(state, reported, files, stop)
-                if ending is reported or stop.signal or not self._deserves_another(job, state, ending):
-                    if ending is not reported:
-                        job.conclude(ending)
-                    return ending
-                self.submit(job)
+            ending = self._see_through(job, stop)
+        self.signal = stop.signal
+        return ending
+
+    def _see_through(self, job: Job, stop: StopRequest) -> Ending | None:
+        while (state := self._follow(job, stop)) is not None:
+            files = JobFiles(job.folder, self._id)
+            reported = files.read_ending()
+            ending = self._explain(state, reported, files, stop)
+            if ending is reported:
+                return ending
+            if stop.signal or not self._deserves_another(job, state, ending):
+                job.conclude(ending)
+                return ending
+            self.submit(job)
         return None
 
     def withdraw(self) -> None:
@@ -91,6 +97,9 @@ class Slurm(Launcher):
                 # A plain scancel would leave the ranks only SLURM's KillWait to save in.
                 gently = state.name == "RUNNING" and stop.interrupts < 2
                 command("scancel", *["--signal=TERM"] * gently, self._id)
+                if state.name == "UNKNOWN":
+                    events.warn(f"SLURM does not answer, so job {self._id} may not have been cancelled.")
+                    return None
             # Ever rarer, to spare the controller, but at once when the job or the user has news.
             pause_until, known = time.monotonic() + min(30, 1 + (time.monotonic() - began) / 60), stop.signal
             reported = files.read_ending()
