@@ -96,6 +96,7 @@ def deepspeed_tuner(scratch: Path) -> tuple[float, int]:
         "--num_nodes=1",
         "--num_gpus=2",
     ]
+    os.environ["LOCAL_SIZE"] = "2"  # How many devices DeepSpeed takes a CPU for.
     seconds = seconds_of([*launcher, *script], scratch)
     if not list(scratch.glob("autotuning_results/*/metrics.json")):
         raise RuntimeError("DeepSpeed's tuner measured nothing.")
@@ -145,7 +146,7 @@ def exhaustive(out: Path, winners: list[int], overrides: list[str]) -> None:
         stepper.run(workload.training[training_requests(order, plan, team.rank, number)])
 
     sizes, speeds = [each.mbs for each in balanced_candidates(size, team.size)], {}
-    for rounds in (3, 40):
+    for rounds in (2, 30):
         times: dict[int, list[float]] = {mbs: [] for mbs in sizes}
         for number in range(1, rounds + 1):
             for mbs in random.Random(number).sample(sizes, len(sizes)):

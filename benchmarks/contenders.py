@@ -52,9 +52,15 @@ def ddp(model: nn.Module, bucket_mb: int, fp16_hook: bool = False) -> Step:
 
 
 def engine_for(
-    framework: str, model: nn.Module, stage: int = 0, wire: str = "fp32", gas: int = 1, **zero: Any
+    framework: str,
+    model: nn.Module,
+    stage: int = 0,
+    wire: str = "fp32",
+    gas: int = 1,
+    bucket_mb: int = 0,
+    **zero: Any,
 ) -> Any:
-    """Both frameworks get the same config."""
+    """Both frameworks get the same config, apart from their own bucket sizes."""
     config = {
         "train_micro_batch_size_per_gpu": 2,
         "gradient_accumulation_steps": gas,
@@ -62,6 +68,8 @@ def engine_for(
         "communication_data_type": wire,
         "zero_optimization": {"stage": stage, **zero},
     }
+    if bucket_mb:
+        config["reduce_bucket_mb"] = bucket_mb
     library: Any = hydraspeed
     if framework == "deepspeed":
         library = importlib.import_module("deepspeed")

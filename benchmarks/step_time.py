@@ -28,6 +28,8 @@ class Case:
     peers: dict[str, tuple[float | None, list[Any]]]
     slow_link: bool = False
     rounds: int = 20
+    # Like each peer, we get the better of two settings. 8 is the default.
+    bucket_mb: tuple[int, ...] = (8,)
 
 
 # Its defaults, and buckets that suit a model of this size.
@@ -41,7 +43,8 @@ CASES = {
             "DeepSpeed": (1.2, [deepspeed]),
             "no exchange at all": (None, [plain]),
         },
-        rounds=60,
+        rounds=40,
+        bucket_mb=(8, 32),
     ),
     **{
         f"stage{stage}": Case(
@@ -69,7 +72,8 @@ CASES = {
             "the bare bytes": (None, [partial(bare_bytes, bytes_per_value=2)]),
         },
         slow_link=True,
-        rounds=12,
+        rounds=8,
+        bucket_mb=(1, 2),
     ),
     "int8": Case(
         partial(ours, wire="int8"),
@@ -78,13 +82,14 @@ CASES = {
             "the bare bytes": (None, [partial(bare_bytes, bytes_per_value=1.0625)]),
         },
         slow_link=True,
-        rounds=10,
+        rounds=8,
+        bucket_mb=(2, 4),
     ),
 }
 
 
 def run(name: str, case: Case, device: Any) -> None:
-    builders = {("hydraspeed", 0): case.ours} | {
+    builders = {("hydraspeed", size): partial(case.ours, bucket_mb=size) for size in case.bucket_mb} | {
         (peer, number): build
         for peer, (_, settings) in case.peers.items()
         for number, build in enumerate(settings)
@@ -101,19 +106,27 @@ def run(name: str, case: Case, device: Any) -> None:
             seconds = harness.timed(partial(steps[key], batches[1]))
             times[key] += [seconds] * (number >= 0)
 
-    own = times["hydraspeed", 0]
+    def fastest(name: str) -> Any:
+        return min(
+            (key for key in steps if key[0] == name),
+            key=lambda key: statistics.median(times[key]),
+            default=None,
+        )
+
+    mine = fastest("hydraspeed")
+    own = times[mine]
     link = "1 Gbit/s" if case.slow_link else "loopback"
-    harness.say(f"{name}, on {device.type}, {link}: {1e3 * statistics.median(own):.0f} ms. Speed against")
+    harness.say(
+        f"{name}, on {device.type}, {link}, buckets of {mine[1]} MB: {1e3 * statistics.median(own):.0f} ms. Speed against"
+    )
     for peer, (target, _) in case.peers.items():
-        keys = [key for key in steps if key[0] == peer]
-        if not keys:
+        if (best := fastest(peer)) is None:
             harness.say(f"  {peer}: skipped, because it is not installed")
             continue
-        best = min(keys, key=lambda key: statistics.median(times[key]))
-        if target and not math.isclose(losses[best], losses["hydraspeed", 0], rel_tol=2e-3):
+        if target and not math.isclose(losses[best], losses[mine], rel_tol=2e-3):
             raise AssertionError(f"{peer} did not train the same: {losses}")
         label = f"{peer} ({1e3 * statistics.median(times[best]):.0f} ms)"
-        harness.report(label, [theirs / mine for theirs, mine in zip(times[best], own, strict=True)], target)
+        harness.report(label, [a / b for a, b in zip(times[best], own, strict=True)], target)
 
 
 def main() -> None:

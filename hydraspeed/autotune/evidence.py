@@ -35,6 +35,7 @@ class Evidence:
         self._results: dict[Candidate, list[Result]] = defaultdict(list)
         self._skips: dict[Candidate, str] = {}
         self._faults: Counter[str] = Counter()
+        self._ranked: dict[Candidate, float] = {}
         self._anything_ran = False
 
     def measure(self, candidate: Candidate, rehearse: bool = False) -> Result:
@@ -64,7 +65,21 @@ class Evidence:
 
     def speed(self, candidate: Candidate) -> float:
         """The upper median: a busy machine only ever slows a trial, so of two figures the faster is right."""
-        return statistics.median_high(r.samples_per_s for r in self._results[candidate] if r.samples_per_s)
+        return self._ranked.get(candidate) or statistics.median_high(self.latest_speeds(candidate))
+
+    def latest_speeds(self, candidate: Candidate, count: int = 0) -> list[float]:
+        """The last `count` measurements, or all."""
+        return [result.samples_per_s for result in self._results[candidate] if result.samples_per_s][-count:]
+
+    def rank_by_rounds(self, finalists: list[Candidate], rounds: int, leading_speed: float) -> None:
+        """Compare each only with its own round, which shared whatever else the machine was doing then."""
+        table = list(zip(*(self.latest_speeds(each, rounds) for each in finalists), strict=True))
+        shares = [
+            statistics.median(row[index] / sum(row) for row in table) for index in range(len(finalists))
+        ]
+        self._ranked = {
+            each: leading_speed * share / max(shares) for each, share in zip(finalists, shares, strict=True)
+        }
 
     def memory(self, candidate: Candidate) -> float:
         """From the first measurement, which all candidates have had alike."""

@@ -4,6 +4,7 @@ The same results lead to the same trials, so a sweep that was interrupted goes o
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,9 @@ from hydraspeed.autotune.candidates import Candidate
 from hydraspeed.autotune.evidence import Evidence
 
 # Candidates this close to the leader are measured again, in turns.
-_CLOSE, _FINALISTS, _FINAL_ROUNDS = 0.10, 3, 3
+_CLOSE, _FINALISTS = 0.15, 3
+# They take the most rounds only while the rounds disagree on who is fastest.
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 7
 # Among candidates this close to the fastest, the one with the least memory wins.
 _TIE = 0.02
 _CLIMB_FACTOR = 4
@@ -156,12 +159,25 @@ class Search:
             for candidate in doubtful:
                 self._try(candidate)
 
+    def _race(self, finalists: list[Candidate]) -> None:
+        evidence, wins = self._evidence, Counter[Candidate]()
+        if len(finalists) < 2:
+            return
+        leading_speed = evidence.speed(finalists[0])
+        for _ in range(_MOST_ROUNDS):
+            # In turning order, so that a machine that is speeding up favours nobody.
+            finalists = [each for each in finalists[::-1] if self._try(each)]
+            if len(finalists) < 2:
+                return
+            wins[max(finalists, key=lambda each: evidence.latest_speeds(each, 1))] += 1
+            (_, most), *others = wins.most_common()
+            if most - sum(count for _, count in others[:1]) >= _FEWEST_ROUNDS:
+                break
+        evidence.rank_by_rounds(finalists, wins.total(), leading_speed)
+
     def _confirmed_winner(self) -> Candidate | None:
         evidence = self._evidence
-        for _ in range(_FINAL_ROUNDS):
-            finalists = self._within(_CLOSE)[:_FINALISTS]
-            for candidate in finalists if len(finalists) > 1 else ():
-                self._try(candidate)
+        self._race(self._within(_CLOSE)[:_FINALISTS])
         while tied := self._within(_TIE):
             winner = min(tied, key=lambda each: (round(evidence.memory(each)), each.mbs))
             if self._try(winner, rehearse=True):

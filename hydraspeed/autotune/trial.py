@@ -35,7 +35,7 @@ T = TypeVar("T")
 # A step with more passes is estimated from this many.
 _MOST_PASSES = 8
 _WARM_UP_STEPS = 2
-_FEWEST_STEPS, _SHORTEST_S, _LONGEST_S = 3, 0.08, 0.6
+_FEWEST_STEPS, _SHORTEST_S, _LONGEST_S = 3, 0.05, 0.25
 _WANTED_ERROR = 0.015
 
 

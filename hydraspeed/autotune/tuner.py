@@ -1,5 +1,6 @@
 """Runs a search on warm ranks. Every rank runs the same search on the same agreed results."""
 
+import gc
 from pathlib import Path
 
 from torch import nn
@@ -49,7 +50,14 @@ class Tuner:
     def run(self) -> Candidate | None:
         settings = self._space.rules
         rules = Rules(settings.search == "grid", self.limit_mb, settings.max_trials, settings.plateau)
-        winner = Search(self._space.lanes, rules, self.evidence).run()
+        # Each trial begins with a collection, which would otherwise walk all that the imports have made.
+        self._workload.forget_model()
+        gc.collect()
+        gc.freeze()
+        try:
+            winner = Search(self._space.lanes, rules, self.evidence).run()
+        finally:
+            gc.unfreeze()
         self._publish()
         return winner
 

@@ -49,9 +49,12 @@ class Workload:
         seed_everything(self._seed, self.team.device)
         return self.task.build_model()
 
+    def forget_model(self) -> None:
+        vars(self).pop("model", None)
+
     def build_engine(self, settings: Settings) -> Engine:
         model = self.model
-        del self.model
+        self.forget_model()
         blocks = self.task.blocks(model)
         if settings.compile:
             compile_blocks(model, blocks, settings.backward.retain_graph)

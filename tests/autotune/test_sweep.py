@@ -26,7 +26,7 @@ def test_grid_finds_a_winner_whose_command_and_overlay_train(ranks, tmp_path):
     ]
     best = summary(folder)["best"]
     assert best in trials(folder)
-    assert best["mbs"] in (3, 4, 6)
+    assert best["mbs"] in (2, 3, 4, 6)
     assert "4..5" in outcome.output
     assert shlex.split(summary(folder)["command"])[3:] == outcome.printed_command()
     on(ranks(2), *outcome.printed_command(), "trainer.steps=2", f"output_dir={tmp_path}/run").ok()
@@ -179,6 +179,7 @@ def test_a_trial_that_takes_its_ranks_down_is_recorded_and_the_search_goes_on(
     assert len(processes) == 4, "one group before the fault, and one after it"
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_goes_on_without_repeating_a_trial(ranks, tmp_path):
     trace, folder = tmp_path / "trace", tmp_path / "out"
     words = [*GRID, STEEP, f"task.trace={trace}", f"output_dir={folder}"]

@@ -33,9 +33,14 @@ def as_config(combination):
     return config | {"communication_data_type": combination["comm.dtype"]}
 
 
-@pytest.mark.parametrize(
-    "combination", list(combinations()), ids=lambda each: "-".join(map(str, each.values()))
-)
+def as_case(combination):
+    """The quick tests take the harder half of two axes, and the slow ones the rest."""
+    is_quick = combination["backward.retain_graph"] and combination["comm.algorithm"] == "scaled"
+    name = "-".join(map(str, combination.values()))
+    return pytest.param(combination, id=name, marks=[] if is_quick else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize("combination", [as_case(each) for each in combinations()])
 def test_every_combination_gives_the_oracle_or_is_refused(ranks, combination):
     config, script = as_config(combination), retained if combination["backward.retain_graph"] else summed
     if any(refusal.applies(combination) for refusal in REFUSALS):

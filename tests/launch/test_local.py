@@ -39,6 +39,7 @@ def test_ctrl_c_saves_and_leaves_nothing(tmp_path):
     assert f"To resume after step {metrics(tmp_path)[-1]['step']}" in outcome.output
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_the_ranks_are_starting(tmp_path):
     with Process(*RUN, f"output_dir={tmp_path}") as command:
         wait_for(lambda: (tmp_path / "logs" / "rank-1.log").exists())
@@ -93,6 +94,7 @@ def test_out_of_memory_prints_the_command_with_the_next_smaller_mbs(ranks, tmp_p
     on(ranks(1), *outcome.printed_command()).ok()
 
 
+@pytest.mark.slow
 def test_out_of_memory_under_auto_goes_on_with_a_smaller_mbs(ranks, tmp_path):
     words = [*RUN, "batch.mbs=auto", "trainer.steps=20", "task.seconds=[0.02,0,0]", "autotune.min_mbs=2"]
     words += ["task.fault=oom", f"+task.when={{rank:1,from_pass:10,from_size:4,armed:{tmp_path}/armed}}"]
@@ -114,6 +116,7 @@ def test_a_multirun_survives_a_failing_job(tmp_path):
     assert len({each.id for each in runs}) == 3
 
 
+@pytest.mark.slow
 def test_torchrun_joins_one_folder(tmp_path):
     program = (
         sys.executable,

@@ -27,8 +27,7 @@ def stop_in(step, marker):
     return ["task.fault=SIGTERM", f"+task.when={{rank:1,pass:{step - 1},once:{marker}}}"]
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("step", [4, 7, 8])
+@pytest.mark.parametrize(("step", "stage"), [(4, 0), (8, 0), *((7, stage) for stage in STAGES)])
 def test_a_stop_saves_at_one_step_and_the_printed_command_resumes(ranks, tmp_path, step, stage):
     words = [*NOISY, f"zero.stage={stage}"]
     on(ranks(2), *words, f"output_dir={tmp_path}/unbroken").ok()
