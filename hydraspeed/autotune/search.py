@@ -143,7 +143,7 @@ class Search:
                 gaps.append((math.inf if upward else 1.0, best.mbs, edge, inside))
                 continue
             width = max(best.mbs / far, far / best.mbs)
-            if width > 2 or evidence.speed(neighbour) < evidence.speed(best) * (1 - self._rules.plateau):
+            if width > 1.6 or evidence.speed(neighbour) < evidence.speed(best) * (1 - self._rules.plateau):
                 # A pass never gets shorter as it grows, so the speed rises at most in step with the size.
                 promise = evidence.speed(best if upward else neighbour) * width / evidence.speed(best)
                 gaps.append((width * min(promise, width) ** 0.5, best.mbs, far, inside))
