@@ -116,9 +116,8 @@ def run(name: str, case: Case, device: Any) -> None:
     mine = fastest("hydraspeed")
     own = times[mine]
     link = "1 Gbit/s" if case.slow_link else "loopback"
-    harness.say(
-        f"{name}, on {device.type}, {link}, buckets of {mine[1]} MB: {1e3 * statistics.median(own):.0f} ms. Speed against"
-    )
+    where = f"on {device.type}, {link}, buckets of {mine[1]} MB"
+    harness.say(f"{name}, {where}: {1e3 * statistics.median(own):.0f} ms. Speed against")
     for peer, (target, _) in case.peers.items():
         if (best := fastest(peer)) is None:
             harness.say(f"  {peer}: skipped, because it is not installed")
