@@ -48,8 +48,11 @@ def measure(framework: str, stage: int) -> None:
     figures = torch.tensor([held_bytes() / count, memory.peak_mb(device) - start])
     torch.distributed.all_reduce(figures, torch.distributed.ReduceOp.MAX)
     held, peak = figures.tolist()
-    label = f"{framework}, stage {stage}: peak {peak:.0f} MB, holds {held:.2f} B a parameter"
-    harness.report(label, [held / IDEAL_BYTES[stage]], at_most=1.15 if framework == "hydraspeed" else None)
+    label = f"{framework}, stage {stage}: peak {peak:.0f} MB"
+    if framework == "hydraspeed":
+        harness.report(f"{label}, holds {held:.2f} B a parameter", [held / IDEAL_BYTES[stage]], at_most=1.15)
+    else:
+        harness.say(f"  {label}")
 
 
 if __name__ == "__main__":

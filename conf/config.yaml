@@ -66,7 +66,7 @@ data:
   workers: 0  # loader processes for each rank; 0: the rank loads its own batches
 
 trainer:
-  steps: 200  # optimizer updates
+  steps: 100  # optimizer updates
   log_every: 10  # steps between lines of metrics.jsonl; the first and the last step are always logged
   eval_every: 100  # steps between validations; the last step is always validated; null: only the last
   eval_samples: null  # most validation samples to use; null: all; 0: no validation
