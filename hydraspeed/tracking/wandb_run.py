@@ -80,6 +80,7 @@ class WandbRun:
                     self._events.warn("W&B is set to online, but you are not logged in. Run `wandb login`.")
             except Exception as error:
                 self._events.warn(f"W&B cannot be reached, so this run is kept offline: {error}")
+                wandb.teardown()  # The failed attempt still holds the run's id.
         run = wandb.init(mode="offline", settings=options, **self._arguments)
         self._events.emit(
             "facts", rows=[["W&B", "offline, in wandb/ under the output folder (`wandb sync` uploads it)"]]
