@@ -12,7 +12,7 @@ defaults:
   - override hydra/launcher: hydraspeed
   - override hydra/help: hydraspeed
   - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
+  - override hydra/hydra_logging: hydraspeed
 
 batch:
   size: null  # samples in one step over all ranks; null: mbs × gas × ranks if both are set, else 32

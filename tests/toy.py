@@ -147,3 +147,14 @@ class Rivals(Toy):
 
     def losses(self, model, batch):
         return super().losses(model, batch) | {"shorter": model(batch["tokens"])[1].float().exp().sum()}
+
+
+class Counted(Toy):
+    """Also counts what `extra` names, and with `all_losses` the second loss."""
+
+    def __init__(self, extra, all_losses, **arguments):
+        super().__init__(**arguments)
+        self.names = [extra, *["length"] * all_losses]
+
+    def counts(self, batch):
+        return super().counts(batch) | dict.fromkeys(self.names, 4 * len(batch["tokens"]))

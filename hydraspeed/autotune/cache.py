@@ -1,5 +1,7 @@
 """Remembers what `batch.mbs=auto` found, by model, batch, settings and hardware."""
 
+import hashlib
+import json
 import os
 import platform
 import re
@@ -11,7 +13,6 @@ import psutil
 
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import cache_folder, read_json, write_json
-from hydraspeed.train.folder import digest
 
 if TYPE_CHECKING:
     from hydraspeed.train.workload import Workload
@@ -38,7 +39,7 @@ def key_for(conditions: dict[str, Any], workload: "Workload") -> str:
         hardware = [gpu.name, gpu.total_memory]
     else:
         hardware = [_processor(), torch.get_num_threads(), psutil.virtual_memory().total >> 30]
-    return digest(
+    return _digest(
         {
             "settings": conditions | {"seed": None, "optim": conditions["optim"] | {"lr": None}},
             "modules": [type(module).__qualname__ for module in model.modules()],
@@ -67,6 +68,10 @@ def read(key: str) -> int | None:
 def write(key: str, mbs: int) -> None:
     with suppress(OSError):  # Compute nodes often cannot write to the home folder.
         write_json(folder() / f"{key}.json", {"format": FORMAT, "mbs": mbs})
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
 def _processor() -> str:

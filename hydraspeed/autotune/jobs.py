@@ -11,8 +11,9 @@ from hydraspeed.autotune.space import Space, Variant
 from hydraspeed.autotune.sweep import Sweep, conditions_of
 from hydraspeed.config.command import Command
 from hydraspeed.errors import ConfigError
-from hydraspeed.files import read_json, write_json
+from hydraspeed.files import write_json
 from hydraspeed.launch.job import Ending
+from hydraspeed.stored import FORMAT, read_stored
 from hydraspeed.tracking.events import Events
 from hydraspeed.train import folder as folders
 from hydraspeed.train.job import TrainingJob
@@ -132,16 +133,14 @@ class AutoBatchJob:
 
     def _chosen_mbs(self) -> int | None:
         """A run keeps its size when it resumes, so that it stays bit for bit the same run."""
-        choice = read_json(self._choice_path)
-        return (
-            choice["mbs"]
-            if choice.get("conditions") == folders.digest(conditions_of(self._sweep.space))
-            else None
-        )
+        choice = read_stored(self._choice_path)
+        if not choice or folders.differences(choice["conditions"], conditions_of(self._sweep.space)):
+            return None
+        return int(choice["mbs"])
 
     def _choose(self, mbs: int, cache_key: str | None) -> None:
-        conditions = folders.digest(conditions_of(self._sweep.space))
-        choice = {"format": folders.FORMAT, "mbs": mbs, "conditions": conditions, "cache_key": cache_key}
+        conditions = folders.as_stored(conditions_of(self._sweep.space))
+        choice = {"format": FORMAT, "mbs": mbs, "cache_key": cache_key, "conditions": conditions}
         write_json(self._choice_path, choice)
 
     def _training(self, mbs: int | None) -> TrainingJob:
@@ -194,7 +193,7 @@ class AutoBatchJob:
         )
         if not out_of_memory or smaller is None or smaller.mbs < self.untuned.settings.autotune.min_mbs:
             return self.untuned.recover(ending)
-        key = read_json(self._choice_path)["cache_key"]
+        key = read_stored(self._choice_path)["cache_key"]
         self._choose(smaller.mbs, key)
         cache.write(key, smaller.mbs)
         self.untuned.restarts -= ending.kind != "oom"

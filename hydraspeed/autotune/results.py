@@ -11,8 +11,8 @@ from hydraspeed.autotune.space import Space
 from hydraspeed.config.command import key_of
 from hydraspeed.config.secrets import redact
 from hydraspeed.files import replacing, to_json
+from hydraspeed.stored import TRIALS
 
-TRIALS = "trials.jsonl"
 OVERLAY = "experiment/best.yaml"
 
 

@@ -62,9 +62,10 @@ class Space:
         low, high = (
             (min(plan.mbs, plan.largest_share),) * 2 if variant.pinned else (rules.min_mbs, rules.max_mbs)
         )
-        if rules.count is None:
+        if rules.sizes == "balanced":
             sizes = balanced_candidates(plan.size, self.ranks, low, high, index)
         else:
+            assert rules.count is not None
             sizes = capped_candidates(plan.size, self.ranks, low, high, rules.count, index)
         if not sizes:
             raise ConfigError(

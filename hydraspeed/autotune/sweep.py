@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from hydraspeed.autotune.candidates import Candidate
 from hydraspeed.autotune.journal import Journal, result_of
-from hydraspeed.autotune.results import OVERLAY, TRIALS, table, trial_line, write_overlay
+from hydraspeed.autotune.results import OVERLAY, table, trial_line, write_overlay
 from hydraspeed.autotune.space import Space
 from hydraspeed.autotune.wandb_log import log_sweep
 from hydraspeed.config.command import Command
 from hydraspeed.errors import TrainingError
-from hydraspeed.files import read_json, write_json
+from hydraspeed.files import write_json
 from hydraspeed.launch.job import Ending
+from hydraspeed.stored import FORMAT, SUMMARY, TRIALS, read_stored
 from hydraspeed.tracking.events import Events
 from hydraspeed.tracking.wandb_run import wandb_mode
 from hydraspeed.train import folder as folders
@@ -48,7 +49,7 @@ class Sweep:
 
     @property
     def summary(self) -> dict[str, Any]:
-        return read_json(self.folder / folders.SUMMARY)
+        return read_stored(self.folder / SUMMARY)
 
     @property
     def winner(self) -> Candidate | None:
@@ -68,7 +69,7 @@ class Sweep:
             self.folder, "sweep", conditions_of(self.space), self.space.variants[0].settings
         )
         # So that a trial which an earlier command was stopped in takes no blame for what happens now.
-        Journal(self.folder).note(began=True)
+        Journal(self.folder).note(began=True, format=FORMAT)
         return warning
 
     def run(self, rank: "Rank", workload: "Workload", log_to_wandb: bool = False) -> Candidate:
@@ -126,8 +127,8 @@ class Sweep:
         return sum(map(len, Journal(self.folder).results().values()))
 
     def record_ending(self, ending: Ending) -> None:
-        summary = {"format": folders.FORMAT, "best": None, "command": None} | self.summary
-        write_json(self.folder / folders.SUMMARY, summary | {"status": ending.status, "error": ending.error})
+        summary = {"format": FORMAT, "best": None, "command": None} | self.summary
+        write_json(self.folder / SUMMARY, summary | {"status": ending.status, "error": ending.error})
 
     def _write_results(
         self, lines: dict[Candidate, dict[str, Any]], winner: Candidate | None, limit_mb: float
@@ -135,7 +136,7 @@ class Sweep:
         if winner:
             write_overlay(self.folder, self.space, winner, self.experiment)
         summary = {
-            "format": folders.FORMAT,
+            "format": FORMAT,
             "status": "done" if winner else "failed",
             "best": lines[winner] if winner else None,
             "command": str(self.training_command.plus(*self.space.overrides(winner))) if winner else None,
@@ -143,7 +144,7 @@ class Sweep:
             "world_size": self.space.ranks,
             "memory_limit_mb": limit_mb,
         }
-        write_json(self.folder / folders.SUMMARY, summary)
+        write_json(self.folder / SUMMARY, summary)
 
 
 def _why_nothing_won(lines: list[dict[str, Any]]) -> str:

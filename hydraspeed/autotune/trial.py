@@ -17,16 +17,15 @@ from hydraspeed.autotune.evidence import Result
 from hydraspeed.autotune.journal import result_of
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.schema import Settings
-from hydraspeed.engine.checkpoint.state import capture
-from hydraspeed.engine.engine import Engine
+from hydraspeed.engine.trainer_engine import TrainerEngine
 from hydraspeed.errors import ConfigError, TrainingError
 from hydraspeed.launch.job import Ending, first_cause
 from hydraspeed.launch.rank import Rank, ending_for
 from hydraspeed.tracking import memory
 from hydraspeed.train.batches import training_requests
 from hydraspeed.train.evaluate import evaluate
-from hydraspeed.train.order import Order, derive_seed
-from hydraspeed.train.randomness import seed_everything
+from hydraspeed.train.order import Order
+from hydraspeed.train.randomness import seed_step
 from hydraspeed.train.step import Stepper, StepResult
 from hydraspeed.train.workload import Workload
 
@@ -83,7 +82,7 @@ class Trial:
         except TrainingError as error:  # The engine raises these on all ranks at once.
             return Result("failed", str(error))
 
-    def _measure(self, engine: Engine) -> Result:
+    def _measure(self, engine: TrainerEngine) -> Result:
         stepper, error = self._warm_up(engine)
         limit = self._settings.autotune.max_gradient_error
         if error > limit:
@@ -99,22 +98,20 @@ class Trial:
             spent += seconds
         return Result("ok", None, self._plan.size / statistics.median(estimates), self._peak_mb, error)
 
-    def _rehearse(self, engine: Engine) -> Result:
+    def _rehearse(self, engine: TrainerEngine) -> Result:
         """What a long run does now and then, and a trial otherwise would not."""
         stepper, _ = self._warm_up(engine)
-        engine._saver.copy(capture(engine._strategy, {}, {}, skip_frozen=False))
-        engine._strategy.courier.start_audit()
+        engine.rehearse_checkpoint()
+        engine.courier.start_audit()
         stepper.metrics(self._step(stepper, logged=True)[2])
-        engine._strategy.courier.finish_audit()
-        samples = min(self._plan.mbs * self._plan.ranks, self._settings.trainer.eval_samples or sys.maxsize)
-        if self._settings.trainer.eval_samples != 0:
-            trainer = self._settings.trainer.model_copy(update={"eval_samples": samples})
-            settings = self._settings.model_copy(update={"trainer": trainer})
-            evaluate(self._workload, engine, settings, self._plan.mbs, lambda: None)
+        engine.courier.finish_audit()
+        one_pass, wanted = self._plan.mbs * self._plan.ranks, self._settings.trainer.eval_samples
+        samples = one_pass if wanted is None else min(one_pass, wanted)
+        evaluate(self._workload, engine, self._settings, self._plan.mbs, samples)
         self._agree()
         return Result("ok", peak_memory_mb=self._peak_mb)
 
-    def _warm_up(self, engine: Engine) -> tuple[Stepper, float]:
+    def _warm_up(self, engine: TrainerEngine) -> tuple[Stepper, float]:
         """Steps until the optimizer's state exists. Returns the wire's error on the first real gradient."""
         assert engine.optimizer is not None
         # The update costs the same, and every step sees the weights that the first saw.
@@ -123,7 +120,7 @@ class Trial:
         stepper = Stepper(
             self._workload.task, engine, self._team, self._settings.backward, self._note_failure
         )
-        courier, error = engine._strategy.courier, 0.0
+        courier, error = engine.courier, 0.0
         while engine.global_steps == engine.skipped_steps:
             courier.start_audit()
             result = self._step(stepper)[2]
@@ -153,7 +150,7 @@ class Trial:
                 marks[remaining] = _now(device)
 
         start = time.perf_counter()
-        seed_everything(derive_seed(self._settings.seed, "step", self._steps, self._team.rank), device)
+        seed_step(self._settings.seed, self._steps, self._team.rank, device)
         result = stepper.run(micro_batches, logged, before_pass=mark)
         seconds = _now(device) - start + loading
         if plan.gas > passes and len(marks) == 2:

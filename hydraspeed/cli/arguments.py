@@ -14,7 +14,12 @@ from hydraspeed.config.command import Command, key_of, quote_value
 from hydraspeed.errors import ConfigError, suggest
 
 MAX_COMBINATIONS = 1000
+COMMANDS = ("train", "report", "export", "convert", "dashboard")
 GROUPS = ("task", "optim", "schedule", "comm", "backward", "launch", "autotune", "experiment")
+OWN_LAUNCHER = (
+    "hydraspeed starts its own ranks, and another launcher would hide their failures. "
+    "For a cluster, use launch=slurm."
+)
 
 _SHORT = {
     "-m": "--multirun",
@@ -29,7 +34,7 @@ _SHORT = {
     "-cp": "--config-path",
 }
 _WITH_VALUE = ("--cfg", "--package", "--config-dir", "--config-name", "--config-path")
-_FLAGS = {*_SHORT.values(), "--resolve", "--hydra-help", "--version"}
+FLAGS = (*_SHORT.values(), "--resolve", "--hydra-help", "--version")
 _INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 # Hydra wants a plus before a key that its file does not list. These take any key, so they need none.
 _OPEN_KEYS = ("backward.loss_weights.", "launch.env.", "launch.sbatch.")
@@ -39,7 +44,7 @@ _OPTIMIZER_ARGUMENTS = {
 }
 
 
-def parse(words: Sequence[str], commands: Sequence[str]) -> Command:
+def parse(words: Sequence[str]) -> Command:
     """Flags and overrides, in any order, with `train` taken out."""
     flags: list[str] = []
     overrides: list[str] = []
@@ -52,7 +57,7 @@ def parse(words: Sequence[str], commands: Sequence[str]) -> Command:
             overrides.append(word)
         elif word != "train":
             raise ConfigError(
-                f"'{word}' is neither a command nor a KEY=VALUE override. {suggest(word, commands)}"
+                f"'{word}' is neither a command nor a KEY=VALUE override. {suggest(word, COMMANDS)}"
             )
     if "--shell-completion" in flags:
         return Command(tuple(flags), tuple(overrides))
@@ -81,8 +86,8 @@ def search_path(folders: list[Path]) -> list[str]:
 def _flag(word: str, rest: list[str]) -> list[str]:
     name, has_value, value = word.partition("=")
     name = _SHORT.get(name, name)
-    if name not in _FLAGS:
-        hint = f"Keys take no dashes: {word.lstrip('-')}" if "." in name else suggest(name, _FLAGS)
+    if name not in FLAGS:
+        hint = f"Keys take no dashes: {word.lstrip('-')}" if "." in name else suggest(name, FLAGS)
         raise ConfigError(f"{name}: no such flag. {hint}")
     if name == "--info":
         return [f"--info={value or (rest.pop(0) if rest and rest[0] in _INFO_TOPICS else 'all')}"]
@@ -96,6 +101,8 @@ def _flag(word: str, rest: list[str]) -> list[str]:
 def _override(text: str, sweeping: bool) -> str:
     left, has_value, value = text.partition("=")
     key = key_of(text)
+    if not key:
+        raise ConfigError(f"'{text:.200}' names no key. Write KEY=VALUE, with no spaces around the =.")
     if key in GROUPS:
         left = left.lstrip("+")
         if key == "comm":
@@ -134,11 +141,8 @@ def _check_sweeps(overrides: Sequence[str]) -> None:
                 f"{text:.200}: Hydra cannot read this override. Check its brackets and quotes."
             ) from None
         key = key_of(text)
-        if key == "hydra/launcher" and override.value() not in ("basic", "hydraspeed"):
-            raise ConfigError(
-                f"{text}: hydraspeed starts its own ranks, and another launcher would hide their failures. "
-                "For a cluster, use launch=slurm."
-            )
+        if key == "hydra/launcher" and override.value() != "hydraspeed":
+            raise ConfigError(f"{text}: {OWN_LAUNCHER}")
         if key in ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir", "hydra.job.chdir"):
             raise ConfigError(f"{key} is not used. Results go to output_dir.")
         if override.is_sweep_override() and key == "autotune":

@@ -3,6 +3,7 @@
 import re
 import secrets
 import time
+import traceback
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,9 +20,9 @@ from hydraspeed.cli.arguments import GROUPS, config_folders, search_path
 from hydraspeed.config.base import validate
 from hydraspeed.config.command import Command, key_of
 from hydraspeed.config.schema import Settings
-from hydraspeed.errors import nearest, suggest
+from hydraspeed.errors import ConfigError, nearest, suggest
 from hydraspeed.launch.launcher import under_torchrun
-from hydraspeed.train.folder import flatten
+from hydraspeed.stored import flatten
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
@@ -76,8 +77,19 @@ def _plain(config: DictConfig, key: str) -> Any:
     )
 
 
+def is_composition_error(error: Exception) -> bool:
+    """On some malformed configs Hydra fails with a bare ValueError or an assertion."""
+    frames = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
+    in_hydra = "load_configuration" in frames and not isinstance(error, ConfigError)
+    return in_hydra or isinstance(error, COMPOSITION_ERRORS)
+
+
 def explain(error: Exception, command: Command) -> str:
     text = str(error).strip()
+    if not isinstance(error, COMPOSITION_ERRORS):
+        return (
+            f"Hydra cannot compose a config from {command.overrides_text:.400}: {text or 'it is malformed'}"
+        )
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
         if group:

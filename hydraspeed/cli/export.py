@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 import yaml
 
+from hydraspeed.config.secrets import restore
 from hydraspeed.config.target import locate
 from hydraspeed.errors import ConfigError
+from hydraspeed.stored import CONFIG, RECORD
 from hydraspeed.tracking.terminal import complain, say
 from hydraspeed.train.checkpoints import newest_whole, saved_steps
-from hydraspeed.train.folder import RECORD
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -66,7 +67,7 @@ def _exporting_task(checkpoint: Path) -> "Task | None":
     if not (run / RECORD).is_file():
         return None
     try:
-        node = yaml.safe_load((run / "config.yaml").read_bytes())["task"]
+        node = restore(yaml.safe_load((run / CONFIG).read_bytes())["task"])
         maker = locate("task", {"_target_": node["_target_"]})
         if not isinstance(maker, type):
             return Task(node)  # What a function returns shows only when it is called.

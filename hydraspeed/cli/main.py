@@ -10,14 +10,13 @@ from pathlib import Path
 import hydra
 
 import hydraspeed
-from hydraspeed.cli import arguments, compose, invocation, yaml_source
+from hydraspeed.cli import arguments, completion, compose, invocation, yaml_source
 from hydraspeed.cli.execute import JobFailed
 from hydraspeed.cli.train import Escape, train
+from hydraspeed.config.command import Command
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.job import environment
 from hydraspeed.tracking.terminal import complain, say
-
-COMMANDS = ("train", "report", "export", "convert", "dashboard")
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -28,10 +27,12 @@ def main(words: Sequence[str] | None = None) -> int:
     try:
         if "--version" in words:
             say(f"hydraspeed {hydraspeed.__version__}")
-        elif words and words[0] in COMMANDS[1:]:
+        elif words and words[0] in arguments.COMMANDS[1:]:
             _run_tool(words)
+        elif completion.is_query(command := arguments.parse(words)):
+            completion.answer(command, _run_hydra)
         else:
-            _run_hydra(words)
+            _run_hydra(command)
     except ConfigError as error:
         complain(f"Error: {error}")
         return 2
@@ -44,8 +45,7 @@ def main(words: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _run_hydra(words: Sequence[str]) -> None:
-    command = arguments.parse(words, COMMANDS)
+def _run_hydra(command: Command) -> None:
     invocation.COMMAND.set(command)
     yaml_source.install()
     before, sys.argv = sys.argv, ["hydraspeed", *arguments.for_hydra(command)]
@@ -56,7 +56,9 @@ def _run_hydra(words: Sequence[str]) -> None:
                 hydra.main(config_path=str(compose.CONF), config_name="config", version_base="1.3")(train)()
             except Escape as escape:
                 raise escape.args[0] from None
-    except compose.COMPOSITION_ERRORS as error:
+    except Exception as error:
+        if not compose.is_composition_error(error):
+            raise
         raise ConfigError(compose.explain(error, command)) from None
     finally:
         sys.argv = before

@@ -11,7 +11,8 @@ from omegaconf import DictConfig, open_dict
 from hydraspeed.cli import invocation
 from hydraspeed.cli.compose import settings_from
 from hydraspeed.cli.execute import Execution
-from hydraspeed.cli.train import command_of_job, finish_run, plan_run
+from hydraspeed.cli.train import finish_run, plan_run
+from hydraspeed.config.command import Command
 from hydraspeed.report.page import write_report
 from hydraspeed.tracking.terminal import complain, say
 
@@ -26,7 +27,7 @@ def launch(
         with open_dict(job_config):
             job_config.hydra.job.id = job_config.hydra.job.num = number
         HydraConfig.instance().set_config(job_config)
-        execution = plan_run(settings_from(job_config, number), command_of_job(list(overrides)))
+        execution = plan_run(settings_from(job_config, number), _command_of_job(list(overrides)))
         planned[number] = job_config, execution
     unfinished = [execution for _, execution in planned.values()]
     speaks, folder, signal = unfinished[0].launcher.speaks, unfinished[0].job.folder.parent, 0
@@ -36,7 +37,9 @@ def launch(
             execution.begin()
         for number, (job_config, execution) in planned.items():
             if speaks:
-                say(f"Job {number}: {command_of_job(job_config.hydra.overrides.task).overrides_text}", "bold")
+                say(
+                    f"Job {number}: {_command_of_job(job_config.hydra.overrides.task).overrides_text}", "bold"
+                )
             unfinished.remove(execution)
             returns.append(_finish(context, job_config, execution))
             if signal := execution.launcher.signal:
@@ -53,6 +56,12 @@ def launch(
     if signal:
         raise SystemExit(128 + signal)
     return returns
+
+
+def _command_of_job(overrides: list[str]) -> Command:
+    """The command that runs, or resumes, one job of a multirun alone."""
+    command = Command(invocation.current().single_run().flags, tuple(overrides))
+    return command.without("hydra", "hydra/sweeper")
 
 
 def _finish(context: HydraContext, config: DictConfig, execution: Execution) -> JobReturn:

@@ -1,18 +1,20 @@
 """`train`: one training run, from its config."""
 
+import math
+
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from hydraspeed.autotune.jobs import AutoBatchJob
 from hydraspeed.cli import invocation
+from hydraspeed.cli.arguments import OWN_LAUNCHER
 from hydraspeed.cli.compose import COMPOSITION_ERRORS, settings_from
 from hydraspeed.cli.execute import Execution, JobFailed, launcher_for
 from hydraspeed.config.command import Command, key_of
 from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError
-from hydraspeed.files import read_json
-from hydraspeed.train.folder import SUMMARY
+from hydraspeed.stored import SUMMARY, read_stored
 from hydraspeed.train.job import TrainingJob
 
 
@@ -21,29 +23,16 @@ class Escape(BaseException):
 
 
 def train(config: DictConfig) -> float | None:
-    """Hydra's task function. Returns the final validation loss, for sweepers that minimise it."""
-    hydra = HydraConfig.get()
-    command, job_number = invocation.current(), None
-    if hydra.mode == RunMode.MULTIRUN:
-        if not hydra.launcher._target_.endswith((".BasicLauncher", ".JobLauncher")):
-            raise ConfigError(
-                "hydra/launcher: hydraspeed starts its own ranks. For a cluster, use launch=slurm."
-            )
-        command, job_number = command_of_job(hydra.overrides.task), hydra.job.num
+    """Hydra's task function. Returns the final validation loss. A multirun's jobs go through multirun.py."""
     try:
-        execution = plan_run(settings_from(config, job_number), command)
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise ConfigError(f"hydra/launcher: {OWN_LAUNCHER}")
+        execution = plan_run(settings_from(config), invocation.current())
         execution.begin()
         return finish_run(execution)
     except (ConfigError, JobFailed, *COMPOSITION_ERRORS) as error:
         # Past Hydra, which would add a line of its own to any Exception.
         raise Escape(error) from None
-
-
-def command_of_job(overrides: list[str]) -> Command:
-    """The command that runs, or resumes, one job of a multirun alone."""
-    return Command(invocation.current().single_run().flags, tuple(overrides)).without(
-        "hydra", "hydra/sweeper"
-    )
 
 
 def plan_run(settings: Settings, command: Command) -> Execution:
@@ -68,8 +57,11 @@ def plan_run(settings: Settings, command: Command) -> Execution:
 
 def finish_run(execution: Execution) -> float | None:
     execution.finish()
-    loss: float | None = read_json(execution.job.folder / SUMMARY).get("val_loss")
-    return loss
+    summary = read_stored(execution.job.folder / SUMMARY)
+    if "val_loss" not in summary:
+        return None
+    # null is a loss that was not finite, which a sweeper should take for a bad one.
+    return math.inf if summary["val_loss"] is None else float(summary["val_loss"])
 
 
 def check_classes(settings: Settings) -> None:

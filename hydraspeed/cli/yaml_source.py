@@ -30,7 +30,9 @@ class _TolerantSource(FileConfigSource):
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             raise ConfigError(f"{path}{line}: {error.problem}.") from None
-        except OSError:
+        except ConfigError:
+            raise
+        except (OSError, ValueError):
             raise ConfigError(f"{path} must hold keys with values.") from None
         header = self._get_header_dict(text)
         return ConfigResult(config=config, path=f"file://{self.path}", provider=self.provider, header=header)

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass, replace
 from typing import Self
 
-from hydraspeed.config.secrets import is_secret
+from hydraspeed.config.secrets import hide_in_override
 
 
 def key_of(override: str) -> str:
@@ -46,20 +46,7 @@ class Command:
 
     @property
     def overrides_text(self) -> str:
-        return shlex.join(map(_hide, self.overrides))
+        return shlex.join(map(hide_in_override, self.overrides))
 
     def __str__(self) -> str:
         return f"{shlex.join(['python', '-m', 'hydraspeed', 'train', *self.flags])} {self.overrides_text}".rstrip()
-
-
-def _hide(override: str) -> str:
-    """A secret becomes a reference to the environment variable of its name, so the command still runs."""
-    left, _, value = override.partition("=")
-    name = key_of(override).rpartition(".")[2]
-    if is_secret(name) and value and not value.startswith("${"):
-        return f"{left}=${{oc.env:{name.upper()}}}"
-    if not value.startswith("{"):
-        return override
-    entry = r"""(\w+)\s*:\s*('[^']*'|"[^"]*"|\$\{[^}]*\}|[^,{}]+)"""
-    hidden = re.sub(entry, lambda m: f"{m[1]}:${{oc.env:{m[1].upper()}}}" if is_secret(m[1]) else m[0], value)
-    return f"{left}={hidden}"

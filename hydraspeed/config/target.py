@@ -31,12 +31,17 @@ def locate(key: str, node: dict[str, Any]) -> Callable[..., Any]:
     return found
 
 
-def build(key: str, node: dict[str, Any], *args: Any, **defaults: Any) -> Any:
+def build(key: str, node: dict[str, Any], *args: Any) -> Any:
     """Call what the node names. Arguments that it rejects are a ConfigError; other faults are its own."""
     locate(key, node)
+    # The node is resolved, so a ${ in it is text, which Hydra would resolve once more.
+    texts = {
+        name: value for name, value in node.items() if "${" in str(value) and "_target_" not in str(value)
+    }
+    rest = {name: value for name, value in node.items() if name not in texts}
     try:
         # Partial, so that `args` reach it as they are: Hydra would turn parameter groups into configs.
-        return instantiate({"_convert_": "all", **defaults, **node, "_partial_": True})(*args)
+        return instantiate({"_convert_": "all", **rest, "_partial_": True})(*args, **texts)
     except ConfigError:
         raise
     except (InstantiationException, OSError, TypeError, ValueError) as error:

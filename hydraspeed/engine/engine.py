@@ -64,6 +64,7 @@ class Engine(Getters, nn.Module):
             _releases[parameter] = self._release
         self._saver = Saver(team)
         self._boundary: bool | None = None
+        self._mid_step = False
         self._grad_norm: float | None = None
         self._skips_in_a_row = 0
 
@@ -90,7 +91,8 @@ class Engine(Getters, nn.Module):
         self._require_usable()
         at_boundary = self.is_gradient_accumulation_boundary()
         self.micro_steps += 1
-        if not at_boundary:
+        self._mid_step = not at_boundary
+        if self._mid_step:
             return
         with self._strategy.courier.clock.phase("exchange"):
             self._strategy.reduce()
@@ -115,7 +117,7 @@ class Engine(Getters, nn.Module):
         background: bool = False,
     ) -> bool:
         """Save to `save_dir/tag`, between two steps. Every rank calls this."""
-        if self._boundary is None and self.micro_steps % self._settings.gas:
+        if self._mid_step:
             raise TrainingError(
                 "save_checkpoint() was called in mid-step, and would lose what has accumulated."
             )
@@ -215,7 +217,7 @@ class Engine(Getters, nn.Module):
 
     def _resume(self, progress: dict[str, Any], with_scheduler: bool) -> None:
         self.global_steps, self.skipped_steps = progress["steps"], progress["skipped_steps"]
-        self.micro_steps = self.global_steps * self._settings.gas
+        self.micro_steps, self._mid_step = self.global_steps * self._settings.gas, False
         self._skips_in_a_row = progress["skips_in_a_row"]
         self._scale.load_state_dict(progress["loss_scale"])
         if with_scheduler and self.lr_scheduler is not None and progress["scheduler"] is not None:

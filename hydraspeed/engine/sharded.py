@@ -113,7 +113,7 @@ class Sharded(Replicated):
 
     def end_step(self) -> None:
         super().end_step()
-        self.zero_grad()
+        self._used = dict.fromkeys(self._used, False)
         self.courier.free_buffers()
 
     def live_state(self) -> dict[str, Any]:

@@ -10,14 +10,8 @@ from pathlib import Path
 from hydraspeed.config.launch import LaunchSettings
 from hydraspeed.launch.attempt import Attempt
 from hydraspeed.launch.job import Ending, Job, environment, first_cause
-from hydraspeed.launch.node import Node, serve_store
+from hydraspeed.launch.node import Node
 from hydraspeed.launch.signals import StopRequest
-
-
-def run_locally(job: Job, launch: LaunchSettings, ranks: int) -> Ending:
-    host = "127.0.0.1"
-    with StopRequest() as stop:
-        return supervise(job, launch, Node(0, 1, ranks, False, host, serve_store(host, alone=True)), stop)
 
 
 def supervise(job: Job, launch: LaunchSettings, node: Node, stop: StopRequest) -> Ending:

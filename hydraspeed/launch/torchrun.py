@@ -1,6 +1,7 @@
 """For a command that is itself one rank of a group that something else has started."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from datetime import timedelta
@@ -9,6 +10,7 @@ from typing import TypeVar
 
 from hydraspeed.comm.team import join
 from hydraspeed.config.launch import LaunchSettings
+from hydraspeed.config.secrets import hide_in_override
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.job import Ending, Job
 from hydraspeed.launch.launcher import Launcher
@@ -43,6 +45,7 @@ class Torchrun(Launcher):
         return shared
 
     def wait(self, job: Job) -> Ending:
+        sys.argv = list(map(hide_in_override, sys.argv))  # W&B records the arguments of its process.
         with StopRequest() as stop, tempfile.TemporaryDirectory(prefix="hydraspeed-") as unread:
             ending = run_job(job, self._team, Pulse(Path(unread), 0), stop)
         self.signal = stop.signal or ending.signal

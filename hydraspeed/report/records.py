@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,9 @@ from typing import Any
 import yaml
 
 from hydraspeed.errors import ConfigError
-from hydraspeed.files import read_json, read_lines
+from hydraspeed.files import read_lines
 from hydraspeed.report.series import Series
-
-NEWEST_FORMAT = 1
+from hydraspeed.stored import CONFIG, METRICS, RECORD, SUMMARY, TRIALS, flatten, read_stored
 
 Trial = dict[str, Any]
 
@@ -51,11 +49,8 @@ class Sweep(Record):
 
 
 def read_folder(folder: Path) -> Run | Sweep | None:
-    record, summary = read_json(folder / "run.json"), read_json(folder / "summary.json")
-    for version in (each.get("format", NEWEST_FORMAT) for each in (record, summary)):
-        if not isinstance(version, int) or version > NEWEST_FORMAT:
-            raise ConfigError(f"{folder} has format {version}, which needs a newer hydraspeed.")
-    trials, metrics = folder / "trials.jsonl", folder / "metrics.jsonl"
+    record, summary = read_stored(folder / RECORD), read_stored(folder / SUMMARY)
+    trials, metrics = folder / TRIALS, folder / METRICS
     if record.get("kind") == "sweep" or trials.exists():
         lines = [line for line in read_lines(trials) if number(line.get("mbs"))]
         return Sweep(folder, summary, _config(folder), lines)
@@ -87,19 +82,11 @@ def _metrics(path: Path) -> dict[str, Series]:
 
 
 def _config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.yaml"
+    path = folder / CONFIG
     try:
         config = yaml.safe_load(path.read_bytes())
     except FileNotFoundError:
         return {}
     except yaml.YAMLError as error:
         raise ConfigError(f"{path} is damaged: {error}") from error
-    return dict(_flatten(config)) if isinstance(config, dict) else {}
-
-
-def _flatten(node: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in node.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+    return dict(flatten(config)) if isinstance(config, dict) else {}

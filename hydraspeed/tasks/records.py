@@ -30,12 +30,15 @@ def records(source: TextSource, field: str) -> Iterator[str]:
 
 
 def _lines(chunks: Iterable[str]) -> Iterator[str]:
-    unfinished = ""
+    unfinished: list[str] = []
     for chunk in chunks:
         # Not splitlines(), which also cuts at characters that JSON allows in a string, such as U+2028.
-        *lines, unfinished = (unfinished + chunk).split("\n")
-        yield from lines
-    yield unfinished
+        *ended, rest = chunk.split("\n")
+        for end in ended:
+            yield "".join([*unfinished, end])
+            unfinished = []
+        unfinished.append(rest)
+    yield "".join(unfinished)
 
 
 def _text(line: str, field: str, place: str) -> str:
@@ -45,6 +48,8 @@ def _text(line: str, field: str, place: str) -> str:
     except json.JSONDecodeError as error:
         fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise ConfigError(f"task.path: {place} is not JSON: {fault}. {rule}") from None
+    except (RecursionError, ValueError):
+        raise ConfigError(f"task.path: {place} is nested too deeply, or holds too long a number.") from None
     if not isinstance(record, dict):
         raise ConfigError(f"task.path: {place} is not an object. {rule}")
     if field not in record:

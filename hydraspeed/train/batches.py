@@ -84,6 +84,29 @@ class Batches(torch.utils.data.Dataset[list[MicroBatch]]):
         return iter(loader)
 
 
+class Prefetcher:
+    """Holds one step ready. An error in loading it waits until that step is due."""
+
+    def __init__(self, steps: Iterator[list[MicroBatch]]) -> None:
+        self._steps = steps
+        self._ready: list[MicroBatch] | Exception | None = None
+
+    def fetch(self) -> None:
+        if self._ready is None:
+            try:
+                self._ready = next(self._steps)
+            except Exception as error:
+                self._ready = error
+
+    def take(self) -> list[MicroBatch]:
+        self.fetch()
+        ready, self._ready = self._ready, None
+        if isinstance(ready, Exception):
+            raise ready
+        assert ready is not None
+        return ready
+
+
 def _unchanged(micro_batches: Any) -> Any:
     return micro_batches
 

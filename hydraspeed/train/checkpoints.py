@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from hydraspeed.errors import CheckpointError, ConfigError
 
 if TYPE_CHECKING:
-    from hydraspeed.engine.engine import Engine
+    from hydraspeed.engine.trainer_engine import TrainerEngine
     from hydraspeed.launch.rank import Rank
 
 T = TypeVar("T")
@@ -37,20 +37,24 @@ def newest_whole(paths: list[Path], load: Callable[[Path], T], warn: Callable[[s
 
 
 class Checkpoints:
-    def __init__(self, run: Path, keep: int | None, engine: "Engine", rank: "Rank") -> None:
+    def __init__(
+        self, run: Path, keep: int | None, engine: "TrainerEngine", rank: "Rank", dataset_length: int
+    ) -> None:
+        self._dataset_length = dataset_length
         self._run = run
         self._keep = keep
         self._engine = engine
         self._rank = rank
         self._pending = False
 
-    def resume(self) -> dict[str, Any]:
-        """Load the newest whole checkpoint, and return what the loop saved with it."""
+    def resume(self) -> int:
+        """Load the newest whole checkpoint, and return its step; 0 if there is none."""
         paths = self._rank.team.from_first(list(saved_steps(self._run).values()))
-        state = None
         if paths:
             load = self._engine.load_checkpoint
             _, state = newest_whole(paths, lambda path: load(path.parent, path.name), self._rank.events.warn)
+            self._require_same_data(state or {})
+            self._rank.events.note(f"Resuming after step {self._engine.global_steps}.")
         if self._rank.team.rank == 0:
             # Those that were damaged must not outrank, or push out, the ones to come.
             for step, path in saved_steps(self._run).items():
@@ -60,20 +64,27 @@ class Checkpoints:
             for leftover in (self._run / "checkpoints").glob(".step-*"):
                 shutil.rmtree(leftover, ignore_errors=True)
             self._prune()
-        return state or {}
+        return self._engine.global_steps
 
-    def save(self, state: dict[str, Any], last: bool) -> None:
+    def save(self, last: bool) -> None:
         """Only the last save is waited for, and only its failure fails the run: a full disk may yet clear."""
         self._rank.pulse.expect_progress(None)
         self._settle()
-        tag = f"step-{self._engine.global_steps:08d}"
+        tag, state = f"step-{self._engine.global_steps:08d}", {"dataset_length": self._dataset_length}
         self._engine.save_checkpoint(self._run / "checkpoints", tag, state, background=not last)
         self._pending = True
         self.poll()
 
     def poll(self) -> None:
-        if self._pending and not self._engine._saver.busy:
+        if self._pending and not self._engine.is_saving:
             self._settle()
+
+    def _require_same_data(self, state: dict[str, Any]) -> None:
+        if (then := state.get("dataset_length", self._dataset_length)) != self._dataset_length:
+            raise ConfigError(
+                f"task: the training set had {then} samples when this run began, and now has "
+                f"{self._dataset_length}. Restore the data, or choose a new output_dir."
+            )
 
     def _settle(self) -> None:
         self._pending = False

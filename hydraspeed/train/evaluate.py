@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from hydraspeed.config.schema import Settings
-from hydraspeed.engine.engine import Engine
+from hydraspeed.engine.trainer_engine import TrainerEngine
 from hydraspeed.train.batches import to_device, validation_requests
 from hydraspeed.train.order import derive_seed
 from hydraspeed.train.randomness import seed_everything
-from hydraspeed.train.tally import Counts, Tally, weighted_total
+from hydraspeed.train.tally import Counts, Tally, require_sums_for, weighted_total
 from hydraspeed.train.workload import Workload
 
 
@@ -31,10 +31,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def evaluate(
-    workload: Workload, engine: Engine, settings: Settings, mbs: int, beat: Callable[[], None]
+    workload: Workload,
+    engine: TrainerEngine,
+    settings: Settings,
+    mbs: int,
+    limit: int | None,
+    beat: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
     team, task, batches = workload.team, workload.task, workload.validation
-    limit = settings.trainer.eval_samples
     if batches is None or limit == 0:
         return {}
     samples = min(batches.length, limit or batches.length)
@@ -42,14 +46,14 @@ def evaluate(
     losses: dict[str, Tensor] = {}
     metrics: dict[str, Tensor] = {}
     counts: Counter[str] = Counter()
-    engine._strategy.share_buffers()
+    engine.strategy.share_buffers()
     seed_everything(derive_seed(settings.seed, "validation", team.rank), engine.device)
     with evaluating(engine.module):
         for [micro_batch] in batches.load(requests, settings.data.workers, engine.device):
             beat()
             batch = to_device(micro_batch.batch, engine.device)
             for totals, measure in ((losses, task.losses), (metrics, task.metrics)):
-                for name, total in engine._compute(partial(measure, engine.module, batch)).items():
+                for name, total in engine.compute(partial(measure, engine.module, batch)).items():
                     if micro_batch.samples:
                         totals[name] = totals.get(name, 0) + total.double()
             counts.update(micro_batch.counts)
@@ -58,6 +62,7 @@ def evaluate(
         divisors.means(Tally(team).add_up({name: total.item() for name, total in totals.items()})[0])
         for totals in (losses, metrics)
     )
+    require_sums_for(divisors, loss_means | metric_means, "neither losses() nor metrics() does")
     return (
         {f"val/{name}": mean for name, mean in metric_means.items()}
         | {"val/loss": weighted_total(loss_means, settings.backward.loss_weights)}

@@ -4,7 +4,7 @@ import hashlib
 import json
 import subprocess
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,45 +14,47 @@ import yaml
 from hydraspeed.config.schema import Settings
 from hydraspeed.config.secrets import redact
 from hydraspeed.errors import ConfigError
-from hydraspeed.files import read_json, replacing, write_json
+from hydraspeed.files import replacing, write_json
+from hydraspeed.stored import CONFIG, FORMAT, METRICS, RECORD, SUMMARY, TRIALS, flatten, read_stored
 from hydraspeed.tracking.events import Events
 from hydraspeed.tracking.wandb_run import WandbRun
 
-FORMAT = 1
-RECORD = "run.json"
-SUMMARY = "summary.json"
-_RESULTS = ("metrics.jsonl", "trials.jsonl", "checkpoints")
+_RESULTS = (METRICS, TRIALS, "checkpoints")
+# Keys that the user makes up. Any other that only today's settings have, a release has added.
+_OPEN_KEYS = ("task.", "optim.", "backward.loss_weights.")
 
 
-def flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from flatten(item, f"{prefix}{key}.")
-    else:
-        yield prefix.removesuffix("."), value
+def as_stored(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """Flat, without secrets, and as it will come back from strict JSON."""
+    text = json.dumps(dict(flatten(redact(dict(identity)))), default=str)
+    return dict(json.loads(text, parse_constant=str))
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+def differences(then: Mapping[str, Any], identity: Mapping[str, Any]) -> list[str]:
+    """Between a stored identity and today's."""
+    now = as_stored(identity)
+    return [
+        f"{key} was {then.get(key)!r}, and is now {now.get(key)!r}"
+        for key in {**then, **now}
+        if (key in then or key.startswith(_OPEN_KEYS)) and then.get(key) != now.get(key)
+    ]
 
 
 def holds(folder: Path, identity: Mapping[str, Any]) -> bool:
-    """Whether the folder's record is of just this experiment."""
-    return bool(read_record(folder).get("identity") == dict(flatten(redact(dict(identity)))))
+    """Whether the folder's record is of this experiment."""
+    record = read_record(folder)
+    return bool(record) and not differences(record["identity"], identity)
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    record = read_json(folder / RECORD)
-    if record.get("format", FORMAT) > FORMAT:
-        raise ConfigError(f"{folder} has format {record['format']}, which needs a newer hydraspeed.")
-    return record
+    return read_stored(folder / RECORD)
 
 
 def check(folder: Path, kind: str, identity: Mapping[str, Any]) -> None:
     """Refuse a folder that holds anything but this experiment. Writes nothing."""
     record = read_record(folder)
     if not record:
-        for name in (*_RESULTS, SUMMARY, "config.yaml", f"0/{RECORD}"):
+        for name in (*_RESULTS, SUMMARY, CONFIG, f"0/{RECORD}"):
             if (folder / name).exists():
                 raise ConfigError(
                     f"output_dir: {folder} holds a {name} that is not this {kind}'s. Choose another."
@@ -62,21 +64,11 @@ def check(folder: Path, kind: str, identity: Mapping[str, Any]) -> None:
         return  # An attempt that never got going binds nobody.
     if record["kind"] != kind:
         raise ConfigError(f"output_dir: {folder} holds a {record['kind']}, not a {kind}. Choose another.")
-    then, now = record["identity"], dict(flatten(redact(dict(identity))))
-    # A key that only one side has is an argument that was added or dropped, unless a release added it.
-    keys = [
-        key for key in then | now if key in then or key.startswith(("task.", "optim.", "backward.loss_w"))
-    ]
-    changes = [
-        f"  {key} was {then.get(key)!r}, and is now {now.get(key)!r}"
-        for key in keys
-        if then.get(key) != now.get(key)
-    ]
-    if changes:
+    if changes := differences(record["identity"], identity):
         raise ConfigError(
             f"output_dir: {folder} holds another experiment, so it was left as it is:\n"
-            + "\n".join(changes[:12])
-            + "\nUndo the change to go on with it, or choose a new output_dir."
+            + "".join(f"  {change}\n" for change in changes[:12])
+            + "Undo the change to go on with it, or choose a new output_dir."
         )
 
 
@@ -84,12 +76,12 @@ def begin(folder: Path, kind: str, identity: Mapping[str, Any], settings: Settin
     """Record this attempt. Returns a warning if the user's code has changed since the last one."""
     record, code = read_record(folder), _code_version()
     earlier = record.get("code")
-    identity = dict(flatten(redact(dict(identity))))
+    identity = as_stored(identity)
     run_id = record.get("id") or uuid.uuid4().hex[:12]
     write_json(
         folder / RECORD, {"format": FORMAT, "kind": kind, "id": run_id, "code": code, "identity": identity}
     )
-    with replacing(folder / "config.yaml") as file:
+    with replacing(folder / CONFIG) as file:
         yaml.safe_dump(redact(settings.model_dump()), file, sort_keys=False, allow_unicode=True)
     (folder / "logs").mkdir(exist_ok=True)
     (folder / SUMMARY).unlink(missing_ok=True)
@@ -116,7 +108,7 @@ def finish(folder: Path, events: Events) -> None:
     """A page that cannot be written is no reason to fail a run."""
     from hydraspeed.report.page import write_report
 
-    if any((folder / name).exists() for name in ("metrics.jsonl", "trials.jsonl")):
+    if any((folder / name).exists() for name in (METRICS, TRIALS)):
         try:
             write_report(folder)
         except (ConfigError, OSError) as error:

@@ -31,10 +31,8 @@ def describe(settings: Settings, plan: BatchPlan, workload: Workload, engine: En
 
 def _zero(settings: Settings, ranks: int) -> str:
     sharded = ("optimizer state", "optimizer state and gradients", "optimizer state, gradients and weights")
-    what = f"{sharded[settings.zero.stage - 1]} are sharded" if ranks > 1 else "one rank has nothing to shard"
-    return f"stage {settings.zero.stage}: {what}" + (
-        ", and kept in host memory" if settings.zero.offload else ""
-    )
+    what = f"shards {sharded[settings.zero.stage - 1]}" if ranks > 1 else "one rank has nothing to shard"
+    return f"stage {settings.zero.stage}: {what}" + (", in host memory" if settings.zero.offload else "")
 
 
 def _wire(settings: Settings, ranks: int) -> str:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.command import Command
 from hydraspeed.config.schema import Settings
-from hydraspeed.files import read_json
 from hydraspeed.launch.job import Ending
+from hydraspeed.stored import SUMMARY, read_stored
 from hydraspeed.tracking.events import Events
 from hydraspeed.train import folder as folders
 from hydraspeed.train.checkpoints import saved_steps
@@ -51,7 +51,7 @@ class TrainingJob:
 
     def check(self) -> bool:
         folders.check(self.folder, "run", experiment_of(self.settings, self.ranks))
-        summary = read_json(self.folder / folders.SUMMARY)
+        summary = read_stored(self.folder / SUMMARY)
         return not (summary.get("status") == "done" and summary["steps"] >= self.settings.trainer.steps)
 
     def prepare(self) -> None:
@@ -82,13 +82,13 @@ class TrainingJob:
         return next(iter(saved_steps(self.folder)), 0)
 
     def conclude(self, ending: Ending) -> None:
-        if read_json(self.folder / folders.SUMMARY).get("status") != ending.status:
+        if read_stored(self.folder / SUMMARY).get("status") != ending.status:
             with suppress(OSError):  # A full disk may be what ended the run.
                 write_summary(self.settings, self.plan, ending.status, error=ending.error)
         folders.finish(self.folder, self._events)
 
     def closing_words(self, ending: Ending) -> str:
-        summary = read_json(self.folder / folders.SUMMARY)
+        summary = read_stored(self.folder / SUMMARY)
         if ending.kind == "done":
             facts = [f"{summary['steps']} steps"]
             if summary["skipped_steps"]:

@@ -1,18 +1,45 @@
-"""What a run reports: metrics.jsonl, W&B and the progress bar. Only rank 0's does anything."""
+"""What a run reports: metrics.jsonl, W&B and the progress bar."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from hydraspeed.config.schema import Settings
 from hydraspeed.files import append_line, read_lines, replacing, to_json
+from hydraspeed.launch.rank import Rank
+from hydraspeed.stored import METRICS
 from hydraspeed.tracking.events import Events
 from hydraspeed.tracking.wandb_run import WandbRun
-
-METRICS = "metrics.jsonl"
+from hydraspeed.train.folder import wandb_run_of
 
 
 class RunLog:
-    def __init__(self, folder: Path, steps: int, events: Events, wandb: WandbRun | None) -> None:
+    """The base class is the silent log of every rank but the first."""
+
+    def rewind(self, step: int) -> None:
+        """Forget the steps after the checkpoint, which are about to run again."""
+
+    def record(self, step: int, metrics: dict[str, Any]) -> None:
+        """Store a logged step."""
+
+    def progress(self, step: int) -> None:
+        """Tell the user, if it is time to."""
+
+
+@contextmanager
+def open_log(settings: Settings, rank: Rank, group: str | None) -> Iterator[RunLog]:
+    if rank.team.rank:
+        yield RunLog()
+        return
+    folder = Path(settings.output_dir)
+    with wandb_run_of(folder, settings, rank.events, group) as wandb:
+        yield _FirstRankLog(folder, settings.trainer.steps, rank.events, wandb)
+
+
+class _FirstRankLog(RunLog):
+    def __init__(self, folder: Path, steps: int, events: Events, wandb: WandbRun) -> None:
         self._path = folder / METRICS
         self._steps = steps
         self._events = events
@@ -22,9 +49,6 @@ class RunLog:
         self._next_progress = self._next_plain_line = 0.0
 
     def rewind(self, step: int) -> None:
-        """Forget the steps after the checkpoint, which are about to run again."""
-        if self._wandb is None:
-            return
         self._wandb.do(lambda run: run.define_metric("*", step_metric="step"))
         if self._path.exists():
             with replacing(self._path) as file:
@@ -33,16 +57,15 @@ class RunLog:
                 )
 
     def record(self, step: int, metrics: dict[str, Any]) -> None:
-        if self._wandb is not None:
-            self._latest = line = {"step": step, **metrics}
-            append_line(self._path, line)
-            # W&B drops a step lower than its last, so ours is a metric, and the x-axis.
-            self._wandb.do(lambda run: run.log(line))
+        self._latest = line = {"step": step, **metrics}
+        append_line(self._path, line)
+        # W&B drops a step lower than its last, so ours is a metric, and the x-axis.
+        self._wandb.do(lambda run: run.log(line))
 
     def progress(self, step: int) -> None:
         now, latest = time.monotonic(), self._latest
         milestone = latest.get("step") == step and (step == 1 or step == self._steps or "val/loss" in latest)
-        if self._wandb is None or (now < self._next_progress and not milestone):
+        if now < self._next_progress and not milestone:
             return
         began, first_step = self._start = self._start or (now, step)
         # Ever rarer, so that the events of a run of weeks stay small.

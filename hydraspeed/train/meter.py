@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hydraspeed.comm.team import Team
-from hydraspeed.engine.engine import Engine
+from hydraspeed.engine.trainer_engine import TrainerEngine
 from hydraspeed.tracking.memory import peak_mb
 from hydraspeed.train.tally import Counts
 
@@ -17,9 +17,9 @@ _PHASES = ("data", "forward", "backward", "exchange", "optimizer")
 class Meter:
     """Times the steps themselves. Validation, logging and saving lie outside them."""
 
-    def __init__(self, engine: Engine, team: Team) -> None:
+    def __init__(self, engine: TrainerEngine, team: Team) -> None:
         self._device = engine.device
-        self._courier = engine._strategy.courier
+        self._courier = engine.courier
         self.phase = self._courier.clock.phase
         self._team = team
         # Since the last reading.

@@ -40,6 +40,11 @@ def seed_everything(seed: int, device: torch.device) -> None:
         torch.cuda.manual_seed(seed)
 
 
+def seed_step(seed: int, step: int, rank: int, device: torch.device) -> None:
+    """For dropout and the like. A step's seed does not depend on the steps before, so a resume is exact."""
+    seed_everything(derive_seed(seed, "step", step, rank), device)
+
+
 class SeededReader:
     """Reads each sample under a seed of its own, and leaves the generators as it found them.
 

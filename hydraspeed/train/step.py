@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from hydraspeed.comm.team import Team
 from hydraspeed.config.schema import BackwardSettings
 from hydraspeed.engine.apart import GradientsApart
-from hydraspeed.engine.engine import Engine
+from hydraspeed.engine.trainer_engine import TrainerEngine
 from hydraspeed.tasks.protocol import Task
 from hydraspeed.train import conflict
 from hydraspeed.train.batches import MicroBatch, to_device
@@ -29,7 +30,7 @@ class Stepper:
     def __init__(
         self,
         task: Task,
-        engine: Engine,
+        engine: TrainerEngine,
         team: Team,
         settings: BackwardSettings,
         on_error: Callable[[Exception], None] | None = None,
@@ -37,8 +38,8 @@ class Stepper:
         """With `on_error`, a rank whose pass fails still ends the step if it can, so no other is left waiting."""
         self._task = task
         self._engine = engine
-        self._strategy = engine._strategy
-        self._phase = engine._strategy.courier.clock.phase
+        self._strategy = engine.strategy
+        self._phase = engine.courier.clock.phase
         self._team = team
         self._settings = settings
         self._on_error = on_error
@@ -52,6 +53,7 @@ class Stepper:
         logged: bool = False,
         wants_stop: bool = False,
         before_pass: Callable[[int], None] = lambda remaining: None,
+        prefetch: Callable[[], None] = lambda: None,
     ) -> StepResult:
         """`wants_stop` travels with the counts, so that all ranks learn of it at the same step for free."""
         samples = sum(micro_batch.samples for micro_batch in micro_batches)
@@ -72,6 +74,9 @@ class Stepper:
             if self._on_error is None or in_step_with_others or not self._strategy.survives_a_failed_pass:
                 raise
             self._on_error(error)
+        # A GPU is still busy with the passes here, and the update will wait for it.
+        with self._phase("data"):
+            prefetch()
         self._engine.set_gradient_accumulation_boundary(True)
         if apart is None:
             self._engine.step()
@@ -79,18 +84,22 @@ class Stepper:
             self._combine(apart, result)
         return result
 
-    def metrics(self, result: StepResult) -> dict[str, float]:
-        """The step's losses over all ranks, under their names in metrics.jsonl. Every rank calls this."""
+    def metrics(self, result: StepResult) -> dict[str, Any]:
+        """The last step's losses and update, under their names in metrics.jsonl. Every rank calls this."""
         sums, _ = self._losses.add_up({name: total.item() for name, total in result.sums.items()})
         if not self._checked_names:
-            require_known_names(result.counts, self._settings.loss_weights, sums)
+            require_known_names(result.counts, self._settings.loss_weights, sums, self._task.has("metrics"))
             self._checked_names = True
-        means = result.counts.means(sums)
+        engine, means = self._engine, result.counts.means(sums)
         losses = {f"train/loss/{name}": mean for name, mean in means.items()}
         return {
             "train/loss": weighted_total(means, self._settings.loss_weights),
             **losses,
             **result.gradient_metrics,
+            "train/grad_norm": engine.get_global_grad_norm(),
+            "train/lr": engine.get_lr()[0],
+            "train/skipped_steps": engine.skipped_steps,
+            **({"train/loss_scale": engine.loss_scale.value} if engine.fp16_enabled() else {}),
         }
 
     def _forward(self, micro_batch: MicroBatch, result: StepResult) -> dict[str, Tensor]:
@@ -99,7 +108,7 @@ class Stepper:
         with self._phase("data"):
             batch = to_device(micro_batch.batch, engine.device)
         with self._phase("forward"):
-            sums = engine._compute(lambda: self._task.losses(engine.module, batch))
+            sums = engine.compute(lambda: self._task.losses(engine.module, batch))
         terms = {}
         for name, total in sorted(sums.items()):
             # The engine averages over ranks, and we want their sum.
@@ -129,8 +138,8 @@ class Stepper:
             products = apart.reduce(names)
             projected = self._settings.combine == "pcgrad"
             apart.combine(names, conflict.pcgrad(products) if projected else [1.0] * len(names))
-        result.gradient_metrics.update(conflict.describe(names, products, self._engine._scale.value))
-        self._engine._update()
+        result.gradient_metrics.update(conflict.describe(names, products, self._engine.loss_scale.value))
+        self._engine.step_reduced()
 
     def _known_names(self, own: dict[str, Tensor]) -> list[str]:
         """The losses that any rank has met, in sorted order."""

@@ -6,8 +6,7 @@ from typing import Any
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.schema import Settings
 from hydraspeed.files import read_lines, write_json
-from hydraspeed.train.folder import FORMAT, SUMMARY
-from hydraspeed.train.log import METRICS
+from hydraspeed.stored import FORMAT, METRICS, SUMMARY
 
 
 def write_summary(settings: Settings, plan: BatchPlan, status: str, **known: Any) -> None:

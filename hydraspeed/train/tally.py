@@ -55,15 +55,22 @@ def weighted_total(means: Mapping[str, float], weights: Mapping[str, float]) -> 
     return sum(mean * weights.get(name, 1.0) for name, mean in means.items())
 
 
-def require_known_names(counts: Counts, weights: Mapping[str, float], losses: Mapping[str, float]) -> None:
+def require_known_names(
+    counts: Counts, weights: Mapping[str, float], losses: Mapping[str, float], has_metrics: bool
+) -> None:
     """A misspelt name would silently fall back to the default, and give another gradient."""
     for name in weights:
         if name not in losses and name not in counts.by_name:
             raise ConfigError(
                 f"backward.loss_weights.{name}: the task has no such loss. {suggest(name, losses)}"
             )
+    # Once every loss has its count, a further one can do no harm, and may be a validation metric's.
+    if not (has_metrics and losses.keys() <= counts.by_name.keys()):
+        hint = " If it is the count of a metric, give every loss a count too." if has_metrics else ""
+        require_sums_for(counts, losses, "losses() does not", hint)
+
+
+def require_sums_for(counts: Counts, sums: Mapping[str, float], complaint: str, hint: str = "") -> None:
     for name, count in counts.by_name.items():
-        if count and name not in losses:
-            raise ConfigError(
-                f"task: counts() names '{name}', but losses() does not. {suggest(name, losses)}"
-            )
+        if count and name not in sums:
+            raise ConfigError(f"task: counts() names '{name}', but {complaint}. {suggest(name, sums)}{hint}")

@@ -31,8 +31,9 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("a: " + "[" * 5000, "20 levels"),
         (BOMB, "20,000 values"),
         ("#" * 2_000_000, "1 MB"),
+        ("defaults:\n", "defaults must be a list"),
     ],
-    ids=["tab", "twice", "deep", "aliases", "large"],
+    ids=["tab", "twice", "deep", "aliases", "large", "no defaults"],
 )
 def test_a_bad_file_is_named(tmp_path, text, expected):
     outcome = compose(tmp_path, text)

@@ -113,6 +113,9 @@ def test_what_cannot_be_right_is_refused(ranks, tmp_path):
         engine.step()
         with pytest.raises(TrainingError, match="mid-step"):
             engine.save_checkpoint(tmp_path)
+        engine.set_gradient_accumulation_boundary(True)
+        with pytest.raises(TrainingError, match="mid-step"):
+            engine.save_checkpoint(tmp_path)
         with pytest.raises(ConfigError, match="another model"):
             build(TiedAndFrozen).load_checkpoint(tmp_path)
         with pytest.raises(ConfigError, match="holds SGD"):

@@ -10,7 +10,20 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands import TOY, Process, assert_same_run, here, metrics, on, run, summary, trials, wait_for
+from tests import manual
+from tests.commands import (
+    TOY,
+    Process,
+    assert_same_run,
+    here,
+    metrics,
+    on,
+    run,
+    snapshot,
+    summary,
+    trials,
+    wait_for,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300), pytest.mark.usefixtures("cluster")]
 
@@ -198,3 +211,24 @@ def test_a_failing_set_up_line_is_shown(tmp_path):
     outcome = here(*RUN, *TWO_NODES, "launch.setup=['module load nothing']", f"output_dir={tmp_path}")
     assert outcome.status == 1
     assert "module" in outcome.output.partition("python -m")[0]
+
+
+def test_secrets_reach_the_job_and_no_file_also_after_a_requeue(tmp_path):
+    folder, seen = tmp_path / "run", tmp_path / "seen"
+    setup = f"launch.setup=['export DB_PASSWORD=hush-two','printenv DB_PASSWORD >> {seen}']"
+    secrets = ["launch.env.HF_TOKEN=hush-one", setup, "wandb.mode=offline"]
+    with Process(*LONG, *TWO_NODES, *secrets, f"output_dir={folder}") as command:
+        wait_for(lambda: metrics(folder))
+        slurm("scontrol", "requeue", job_id(folder))
+        release(folder)
+        wait_for(lambda: any(each.environ().get("HF_TOKEN") == "hush-one" for each in command.offspring()))
+        assert "hush" not in command.finish().ok().output
+    assert seen.read_text().split() == ["hush-two"] * 2
+    assert not [path for path, content in snapshot(folder).items() if b"hush-" in content]
+
+
+@pytest.mark.parametrize("words", manual.mentioning("launch=slurm"), ids=" ".join)
+def test_the_manuals_command_on_the_nodes_that_there_are(tmp_path, words):
+    smaller = ["launch.ranks_per_node=1", "launch.gpus_per_node=0", "launch.mem_gb=2", "trainer.steps=2"]
+    here(*words, *smaller, "trainer.eval_samples=2", f"output_dir={tmp_path}").ok()
+    assert summary(tmp_path)["world_size"] == 2

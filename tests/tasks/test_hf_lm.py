@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.documents import Encoder
 from hydraspeed.tasks.hf_lm import FineTuning
+from tests import manual
 from tests.commands import here, metrics, on, run, summary
 from tests.engine.oracle import STAGES
 
@@ -161,13 +163,16 @@ def test_a_missing_extra_names_the_install_command(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_distilgpt2_trains_and_exports(tmp_path):
-    words = ["task=hf_lm", "task.context=32", "batch.size=4", "optim.lr=5e-5", "trainer.eval_samples=4"]
-    outcome = run(*words, "trainer.steps=3", f"output_dir={tmp_path}/run").ok()
+def test_the_manuals_commands_train_and_export_distilgpt2(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    paragraphs = topics["assignment"].split("\n\n")
+    (tmp_path / "notes.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in paragraphs))
+    [train], [export] = manual.mentioning("task=hf_lm"), manual.mentioning("my_model")
+    outcome = run(*train, "task.context=32", "batch.size=4", "trainer.eval_samples=4", "trainer.steps=3").ok()
     assert "transformers" not in outcome.output and "it/s" not in outcome.output
-    here("export", tmp_path / "run", tmp_path / "out").ok()
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    validation = FineTuning(str(tmp_path / "out"), context=32).build_dataset("val")
+    here(*export).ok()
+    model = transformers.AutoModelForCausalLM.from_pretrained("my_model")
+    validation = FineTuning("my_model", "notes.jsonl", context=32).build_dataset("val")
     loss = plain_loss(model, [validation[index].tolist() for index in range(4)]).item()
-    assert summary(tmp_path / "run")["val_loss"] == pytest.approx(loss, rel=1e-4)
+    assert summary(tmp_path / "tuned")["val_loss"] == pytest.approx(loss, rel=1e-4)
     assert loss < 7

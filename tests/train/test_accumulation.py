@@ -127,3 +127,16 @@ def test_a_misspelt_loss_name_is_refused(ranks, tmp_path):
     outcome = on(ranks(2), *PLAIN, "backward.loss_weights.lenght=2", f"output_dir={tmp_path}")
     assert outcome.status == 2
     assert "Did you mean 'length'?" in outcome.output
+
+
+def test_a_metric_may_have_a_count_of_its_own_but_a_misspelt_count_is_refused(ranks, tmp_path):
+    def train(extra, all_losses):
+        task = ["task._target_=tests.toy.Counted", f"+task.extra={extra}", f"+task.all_losses={all_losses}"]
+        return on(ranks(2), *TOY, *task, "trainer.steps=1", f"output_dir={tmp_path}/{extra}")
+
+    train("length", False).ok()
+    train("even_start", True).ok()
+    by_samples, by_own = (metrics(tmp_path / name)[-1]["val/even_start"] for name in ("length", "even_start"))
+    assert by_own == pytest.approx(by_samples / 4) and by_own > 0
+    assert "Did you mean 'length'?" in train("lenght", False).output
+    assert "Did you mean 'even_start'?" in train("even_strat", True).output

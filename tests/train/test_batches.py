@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hydraspeed.config.schema import ScheduleSettings
-from hydraspeed.train.batches import to_device
+from hydraspeed.train.batches import Prefetcher, to_device
 from hydraspeed.train.order import Order
 from hydraspeed.train.schedule import rate_factor
 
@@ -56,3 +56,20 @@ def test_cosine_warms_up_and_then_falls():
     schedule = ScheduleSettings(shape="cosine", warmup_steps=2, final_ratio=0.1)
     factors = [rate_factor(schedule, step, 6) for step in range(1, 7)]
     assert factors == pytest.approx([0.5, 1, 1, 0.8682, 0.55, 0.2318], abs=1e-4)
+
+
+def test_an_error_in_a_prefetched_step_waits_until_that_step_is_due():
+    loaded = []
+
+    def load(step):
+        loaded.append(step)
+        return [1 / (3 - step)]
+
+    batches = Prefetcher(map(load, range(1, 5)))
+    for expected in ([0.5], [1.0]):
+        assert batches.take() == expected
+        batches.fetch()
+        batches.fetch()
+    assert loaded == [1, 2, 3]
+    with pytest.raises(ZeroDivisionError):
+        batches.take()

@@ -167,3 +167,10 @@ def test_records_the_commit_and_warns_on_other_code(tmp_path, ranks):
     assert "other code" not in ranks(1).run(train_there, 2)[0]
     commit()
     assert f"other code: git commit {first[:10]}" in ranks(1).run(train_there, 3)[0]
+
+
+def test_an_infinite_argument_resumes_and_its_change_is_seen(ranks, tmp_path):
+    words = [*RUN, "+task.when={from_pass:inf}", f"output_dir={tmp_path}"]
+    on(ranks(1), *words, "trainer.steps=1").ok()
+    assert "Resuming after step 1" in on(ranks(1), *words, "trainer.steps=2").ok().output
+    assert "task.when.from_pass was" in on(ranks(1), *words, "task.when.from_pass=-inf").output

@@ -32,7 +32,6 @@ _METADATA_CLASSES = {
         "_MEM_FORMAT_ENCODING",
     },
     "pathlib": {"PosixPath"},
-    "pathlib._local": {"PosixPath"},
 }
 
 
@@ -40,6 +39,7 @@ class _MetadataUnpickler(pickle.Unpickler):
     """PyTorch keeps its index as a pickle, which could name any function. This one knows only its classes."""
 
     def find_class(self, module: str, name: str) -> Any:
+        module = module.replace("pathlib._local", "pathlib")  # Only Python 3.13 has it there.
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if not is_dtype and name not in _METADATA_CLASSES.get(module, ()):
             raise pickle.UnpicklingError(f"its index names {module}.{name}, which is not data")

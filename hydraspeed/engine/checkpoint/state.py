@@ -1,6 +1,6 @@
 """Between an engine's live state and a checkpoint's names.
 
-Tensors are `model/NAME`, `optimizer/NAME/KEY` and `random/RANK/GENERATOR`, each in its full shape.
+Tensors are `model/NAME`, `outside/NAME`, `optimizer/NAME/KEY` and `random/RANK/GENERATOR`, in full shape.
 """
 
 import io
@@ -46,7 +46,6 @@ def capture(strategy: Strategy, progress: dict[str, Any], client: dict[str, Any]
         else:
             tensors[f"model/{name}"] = _part(strategy, value, value)
     values["optimizer"] = _capture_optimizer(strategy, tensors)
-    values["ranks"] = strategy.team.size
     for name, state in _random_states(strategy.device).items():
         tensors[f"random/{strategy.team.rank}/{name}"] = Part.whole(state, replicated=False)
     return State(tensors, _serialize(values))

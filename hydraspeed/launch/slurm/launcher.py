@@ -13,9 +13,10 @@ from submitit.core.utils import FailedJobError
 
 from hydraspeed.config.launch import SlurmSettings
 from hydraspeed.errors import ConfigError
-from hydraspeed.launch.job import Ending, Job
+from hydraspeed.launch.job import Ending, Job, environment
 from hydraspeed.launch.launcher import Launcher
 from hydraspeed.launch.signals import StopRequest
+from hydraspeed.launch.slurm.parcel import pack, pack_lines
 from hydraspeed.launch.slurm.queue import JobFiles, State, command, record_job, slurm_folder, state_of
 from hydraspeed.launch.slurm.task import run_node
 from hydraspeed.tracking.events import Events
@@ -45,11 +46,14 @@ class Slurm(Launcher):
                 f"output_dir: SLURM cannot write logs under {job.folder}, because of its % or \\."
             )
         executor = submitit.SlurmExecutor(folder)
-        executor.update_parameters(**self._parameters())
+        parcel, withheld = pack((job, self.settings))
+        setup, withheld_lines = pack_lines(self.settings.setup)
+        executor.update_parameters(**self._parameters(), setup=["set -e", *setup, "set +e"])
         self._progress_when_queued = job.progress()
         try:
-            with redirect_stderr(io.StringIO()):  # submitit prints what it also raises.
-                self._id = executor.submit(run_node, job, self.settings).job_id
+            # submitit prints what it also raises.
+            with environment(withheld | withheld_lines), redirect_stderr(io.StringIO()):
+                self._id = executor.submit(run_node, parcel).job_id
         except FailedJobError as error:
             raise ConfigError(f"launch: SLURM refused the job:\n{error}") from None
         record_job(job.folder, self._id)
@@ -147,7 +151,6 @@ class Slurm(Launcher):
             "account": settings.account,
             "qos": settings.qos,
             "constraint": settings.constraint,
-            "setup": ["set -e", *settings.setup, "set +e"],
             "wckey": None,
             # srun does not inherit the core count on every version, and a dead node must end the job.
             "srun_args": [f"--cpus-per-task={self._cpus_per_rank * settings.ranks}", "--kill-on-bad-exit=1"],

@@ -11,6 +11,7 @@ from hydraspeed.config.launch import SlurmSettings
 from hydraspeed.files import read_json, write_json
 from hydraspeed.launch.job import Ending, Job, environment
 from hydraspeed.launch.signals import TIME_LIMIT, StopRequest
+from hydraspeed.launch.slurm.parcel import unpack
 from hydraspeed.launch.slurm.queue import JobFiles, command
 from hydraspeed.tracking.events import Events
 
@@ -19,7 +20,11 @@ _MOST_IDLE_ALLOCATIONS = 3
 _ADDRESS_TIMEOUT_S = 900
 
 
-def run_node(job: Job, settings: SlurmSettings) -> None:
+def run_node(parcel: bytes) -> None:
+    _run(*unpack(parcel))
+
+
+def _run(job: Job, settings: SlurmSettings) -> None:
     # In place of submitit's handlers, which ignore SIGTERM and requeue before anything is saved.
     with StopRequest() as stop:
         from hydraspeed.launch.node import Node, reach_store, serve_store

@@ -1,0 +1,33 @@
+"""The names and the format number of what an output folder holds. docs/formats.md describes the files."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from hydraspeed.errors import ConfigError
+from hydraspeed.files import read_json
+
+FORMAT = 1
+RECORD = "run.json"
+CONFIG = "config.yaml"
+SUMMARY = "summary.json"
+METRICS = "metrics.jsonl"
+TRIALS = "trials.jsonl"
+
+
+def read_stored(path: Path) -> dict[str, Any]:
+    """One of a folder's JSON files; empty if it is missing."""
+    values = read_json(path)
+    version = values.get("format", FORMAT)
+    if not isinstance(version, int) or version > FORMAT:
+        raise ConfigError(f"{path} has format {version}, which needs a newer hydraspeed.")
+    return values
+
+
+def flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested settings under their dotted keys."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from flatten(item, f"{prefix}{key}.")
+    else:
+        yield prefix.removesuffix("."), value

@@ -1,0 +1,112 @@
+"""Whatever the project's own readers are given, they read it or refuse it with a message."""
+
+import json
+from contextlib import suppress
+
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from hydraspeed.config.deepspeed import read_config
+from hydraspeed.errors import ConfigError
+from hydraspeed.files import read_text
+from hydraspeed.tasks.records import records
+from hydraspeed.tasks.text import TextSource
+from tests.commands import here
+
+sharing_a_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+
+
+def texts_of(path):
+    return list(records(TextSource(str(path)), "text"))
+
+
+def soup(*pieces, most=12):
+    """Random text would hardly ever get past a reader's first character."""
+    return st.lists(st.sampled_from(pieces) | st.text(max_size=2), max_size=most).map("".join)
+
+
+@sharing_a_folder
+@given(
+    st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\n\ufeff"))), ENCODINGS, st.data()
+)
+def test_text_is_the_same_in_any_encoding_and_with_any_line_ends(tmp_path, lines, encoding, data):
+    text = "\n".join(["start", *lines])
+    (tmp_path / "text").write_text(text, encoding, newline=data.draw(st.sampled_from(["\n", "\r\n", "\r"])))
+    assert read_text(tmp_path / "text", "key") == text
+
+
+@sharing_a_folder
+@given(
+    st.sampled_from([b"", b"\xff\xfe", b"\xfe\xff", b"\xef\xbb\xbf", b"\xff\xfe\0\0"]), st.binary(max_size=20)
+)
+def test_bytes_are_never_read_as_damaged_text(tmp_path, mark, rest):
+    (tmp_path / "text").write_bytes(mark + rest)
+    with suppress(ConfigError):
+        assert b"\0" not in read_text(tmp_path / "text", "key").encode()
+
+
+@sharing_a_folder
+@given(
+    soup(
+        *"{}[]:,\"\n\\'", '"train_batch_size"', '"fp16"', "5e8", "1e999", "-", "//", "/*", "*/", "'''", "\\u"
+    )
+)
+def test_any_deepspeed_file_is_read_or_refused_by_name(tmp_path, text):
+    (tmp_path / "ds.json").write_text("{" + text, errors="replace")
+    try:
+        config = read_config(tmp_path / "ds.json")
+    except ConfigError as error:
+        assert str(error)
+    else:
+        assert config.size is None or "train_batch_size" in text
+
+
+@sharing_a_folder
+@given(st.lists(st.sampled_from(["\n", " ", "\t", "// } ,\n", "/* { */", "\r\n"]), min_size=6, max_size=6))
+def test_comments_and_spaces_change_no_deepspeed_file(tmp_path, gaps):
+    tokens = ["{", '"train_batch_size"', ":", "48", ",", "}"]
+    (tmp_path / "ds.json").write_text(
+        "".join(f"{gap} {token}" for gap, token in zip(gaps, tokens, strict=True))
+    )
+    assert read_config(tmp_path / "ds.json").size == 48
+
+
+@settings(sharing_a_folder, max_examples=15)
+@given(
+    soup(*"\n\t:-[]{}&*!|'\"", "  ", ": ", "batch", "defaults", "_self_", "${", "???", "!!set ", "2001-01-01")
+)
+def test_any_overlay_composes_or_is_refused(tmp_path, text):
+    (tmp_path / "experiment").mkdir(exist_ok=True)
+    (tmp_path / "experiment" / "mine.yaml").write_text("# @package _global_\n" + text, errors="replace")
+    assert here("--config-dir", tmp_path, "experiment=mine", "--cfg", "job").status in (0, 2)
+
+
+@settings(sharing_a_folder, max_examples=15)
+@given(
+    st.sampled_from(["", "+", "++", "~"]),
+    st.sampled_from(["seed", "comm", "batch", "task.path", "launch.env.A", "task@x", "", "hydra"]),
+    soup(*"=,[]{}()'\"\\ *", "${", "range(", "glob(", "null", "1", most=5),
+)
+def test_any_override_composes_or_is_refused(prefix, key, value):
+    assert here(f"{prefix}{key}={value}".replace("\0", ""), "--cfg", "job").status in (0, 2)
+
+
+@sharing_a_folder
+@given(
+    st.lists(st.text(st.characters(codec="utf-8"), min_size=1).filter(str.strip), min_size=1), st.booleans()
+)
+def test_any_text_survives_json_lines(tmp_path, texts, ascii_only):
+    lines = (json.dumps({"text": text}, ensure_ascii=ascii_only) for text in texts)
+    (tmp_path / "data.jsonl").write_text("\r\n\r\n".join(lines), newline="")
+    assert texts_of(tmp_path / "data.jsonl") == texts
+
+
+@sharing_a_folder
+@given(soup(*'{}[]:,"\n\\', '{"text":', '"a"', "null", "NaN", "\\ud800", '"}', "[" * 5000, "9" * 5000))
+def test_any_json_lines_give_text_or_a_line_number(tmp_path, text):
+    (tmp_path / "data.jsonl").write_text('{"text": "first"}\n' + text, errors="replace")
+    try:
+        assert all(each.encode() for each in texts_of(tmp_path / "data.jsonl"))
+    except ConfigError as error:
+        assert "line" in str(error)
