@@ -4,6 +4,7 @@ python -m benchmarks.autotune [cost] [quality] [cache]
 """
 
 import json
+import operator
 import os
 import random
 import statistics
@@ -146,12 +147,14 @@ def exhaustive(out: Path, winners: list[int], overrides: list[str]) -> None:
         stepper.run(workload.training[training_requests(order, plan, team.rank, number)])
 
     sizes, speeds = [each.mbs for each in balanced_candidates(size, team.size)], {}
-    for rounds in (2, 30):
+    for rounds in (3, 40):
         times: dict[int, list[float]] = {mbs: [] for mbs in sizes}
         for number in range(1, rounds + 1):
             for mbs in random.Random(number).sample(sizes, len(sizes)):
                 times[mbs].append(harness.timed(partial(step, mbs, number)))
-        speeds = {mbs: size / statistics.median(each) for mbs, each in times.items()}
+        # Each against its own round, since the machine's speed drifts by more than the sizes differ.
+        usual = [statistics.geometric_mean(row) for row in zip(*times.values(), strict=True)]
+        speeds = {mbs: statistics.median(map(operator.truediv, usual, each)) for mbs, each in times.items()}
         sizes = [mbs for mbs in sizes if speeds[mbs] > 0.85 * max(speeds.values()) or mbs in winners]
     if team.rank == 0:
         out.write_text(json.dumps(speeds))

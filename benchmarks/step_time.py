@@ -72,7 +72,7 @@ CASES = {
             "the bare bytes": (None, [partial(bare_bytes, bytes_per_value=2)]),
         },
         slow_link=True,
-        rounds=8,
+        rounds=12,
         bucket_mb=(1, 2),
     ),
     "int8": Case(
@@ -82,7 +82,7 @@ CASES = {
             "the bare bytes": (None, [partial(bare_bytes, bytes_per_value=1.0625)]),
         },
         slow_link=True,
-        rounds=8,
+        rounds=12,
         bucket_mb=(2, 4),
     ),
 }

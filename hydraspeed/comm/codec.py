@@ -10,8 +10,8 @@ from torch import Tensor
 ALIGNMENT = 256
 WIRE_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8}
 
-# A CPU takes the codec's several passes over pieces that stay in its cache.
-_CPU_PIECE = 1 << 16
+# A CPU takes the codec's several passes over pieces that stay in its cache. Smaller ones cost more in calls.
+_CPU_PIECE = 1 << 18
 
 
 def align(count: int, multiple: int = ALIGNMENT) -> int:

@@ -196,7 +196,7 @@ class BackendExchange:
         if self._dtype != values.dtype:
             values.copy_(total)
         rest = self._group.size() / self._divide_first_by
-        return values if rest == 1 else values.div_(rest)
+        return values if rest == 1 else values.mul_(1 / rest)
 
 
 def link_for(group: dist.ProcessGroup, device: torch.device) -> Link:

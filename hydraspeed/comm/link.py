@@ -31,8 +31,8 @@ class Link:
 class DirectLink(Link):
     """Tagged sends, for CPUs. gloo's collectives stage everything in fresh buffers; these copy nothing."""
 
-    # While one bucket is on the wire, the next is being encoded.
-    lanes = 2
+    # A bucket leaves the wire idle while it is encoded and while it is summed, so others must be waiting.
+    lanes = 4
 
     def swap(self, outgoing: Tensor, incoming: Tensor, tag: int) -> None:
         self._transfer({peer: outgoing[peer] for peer in self.peers}, incoming, tag)
