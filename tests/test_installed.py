@@ -1,0 +1,100 @@
+"""The package as pip installs it, in an environment of its own and far from the checkout."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from tests import manual
+from tests.commands import ROOT, run, summary, trials
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+SMALL = ["task.layers=1", "task.width=16", "trainer.steps=3", "trainer.eval_samples=4", "batch.size=4"]
+CLEAN = {"PYTHONPATH": "", "WANDB_MODE": "offline"}
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+
+def call(*command, cwd=None):
+    subprocess.run(command, cwd=cwd, env=os.environ | CLEAN, check=True, timeout=1000)
+
+
+class Environment:
+    def __init__(self, folder):
+        call(sys.executable, "-m", "venv", folder)
+        self.python, self.script = folder / "bin" / "python", folder / "bin" / "hydraspeed"
+
+    def pip(self, *words):
+        call(self.python, "-m", "pip", "--quiet", *words)
+
+    def hydraspeed(self, *words, cwd):
+        return run(*words, program=[self.script], cwd=cwd, env=CLEAN)
+
+    def trains_and_tunes(self, folder):
+        run(
+            "train", "comm=fp16", *SMALL, program=[self.python, "-m", "hydraspeed"], cwd=folder, env=CLEAN
+        ).ok()
+        [results] = folder.glob("outputs/*/*")
+        assert (summary(results)["status"], summary(results)["comm_dtype"]) == ("done", "fp16")
+        assert (results / "report.html").exists() and list(results.glob("wandb/offline-run-*"))
+        self.hydraspeed("--multirun", "autotune=grid", *SMALL, cwd=folder).ok()
+        [sweep] = set(folder.glob("outputs/*/*")) - {results}
+        assert [line["status"] for line in trials(sweep)] == ["ok", "ok"]
+        assert [path.name for path in folder.iterdir()] == ["outputs"]
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a repository, so that what is not committed yet is tested too."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in ("hydraspeed", "conf"):
+        shutil.copytree(ROOT / name, folder / name)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    for words in (["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--message=all"]):
+        call("git", "-c", "user.name=test", "-c", "user.email=test@localhost", *words, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def installed(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    environment = Environment(folder / "venv")
+    environment.pip("wheel", "--no-deps", "--wheel-dir", folder, repository)
+    environment.pip("install", "--constraint", ROOT / "constraints.txt", *folder.glob("*.whl"))
+    return environment
+
+
+def test_from_a_wheel(installed, tmp_path):
+    assert list(installed.python.parents[1].glob("lib/*/site-packages/hydraspeed/py.typed"))
+    assert installed.hydraspeed("--version", cwd=tmp_path).ok().output == f"hydraspeed {PROJECT['version']}\n"
+    installed.trains_and_tunes(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("words", "extra"), [(["task=hf_lm"], "hf"), (["dashboard", "--dry-run"], "dashboard")]
+)
+def test_a_missing_extra_names_its_install_command(installed, tmp_path, words, extra):
+    outcome = installed.hydraspeed(*words, cwd=tmp_path)
+    assert outcome.status == 2
+    assert f"pip install 'hydraspeed[{extra}]'" in outcome.output
+
+
+def test_from_a_git_url(installed, repository, tmp_path):
+    installed.pip("uninstall", "--yes", "hydraspeed")
+    installed.pip("install", f"git+{repository.as_uri()}")
+    installed.trains_and_tunes(tmp_path)
+
+
+def test_optuna_tunes_the_learning_rate(installed, tmp_path):
+    installed.pip("install", "--constraint", ROOT / "constraints.txt", "hydra-optuna-sweeper==1.3.0")
+    [words] = manual.mentioning("sweeper=optuna")
+    few = ["hydra.sweeper.n_trials=2", "launch.ranks_per_node=1", "wandb.mode=disabled"]
+    outcome = installed.hydraspeed(*words, *SMALL, *few, "output_dir=search", cwd=tmp_path).ok()
+    losses = [summary(tmp_path / "search" / job)["val_loss"] for job in "01"]
+    assert losses[0] != losses[1]
+    assert float(re.search(r"Best value: (\S+)", outcome.output)[1]) == min(losses)

@@ -1,0 +1,96 @@
+"""What a release has stored must open in every later one. Never write these folders again: add new ones."""
+
+import contextlib
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from hydraspeed.autotune import cache
+from hydraspeed.tasks.gpt import GPT
+from tests.commands import ROOT, here, metrics, summary, trials
+
+TINY = ["task.layers=1", "task.heads=1", "task.width=4", "task.context=8", "trainer.eval_samples=4"]
+TINY += ["batch.size=6", "schedule=constant", "trainer.log_every=1"]
+RUN = [*TINY, "comm=fp16", "zero.stage=1", "batch.mbs=auto"]
+SWEEP = [*TINY, "autotune=grid"]
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    folder = shutil.copytree(ROOT / "tests" / "data" / "format-1", tmp_path / "stored")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def go_on(group, folder, *words):
+    def in_folder():
+        with contextlib.chdir(folder.parent):
+            return here(*words, "task.path=text.txt", f"output_dir={folder}")
+
+    return group.run(in_folder)[0].ok()
+
+
+def test_a_run_resumes_to_the_losses_that_it_would_have_had(ranks, stored):
+    before = metrics(stored / "run")
+    outcome = go_on(ranks(2), stored / "run", *RUN, "trainer.steps=5")
+    assert "Resuming after step 2" in outcome.output
+    assert "candidate" not in outcome.output
+    assert metrics(stored / "run")[:2] == before
+    unbroken = json.loads((stored / "unbroken-losses.json").read_text())
+    assert [line["train/loss"] for line in metrics(stored / "run")] == pytest.approx(unbroken, rel=1e-4)
+
+
+def test_a_run_exports(stored):
+    here("export", "run", "out").ok()
+    weights = load_file("out/model.safetensors")
+    torch.testing.assert_close(weights, load_file("weights.safetensors"), rtol=0, atol=0)
+    GPT(len(weights["tokens.weight"]), 8, 1, 1, 4, 0.0, False).load_state_dict(weights)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("run", "2.185"), ("sweep", "batch.mbs=")])
+def test_a_folder_is_reported_on(stored, name, expected):
+    here("report", name).ok()
+    assert expected in (stored / name / "report.html").read_text()
+
+
+def test_a_sweep_goes_on_to_train_with_its_winner(ranks, stored):
+    best = summary(stored / "sweep")["best"]
+    outcome = go_on(ranks(2), stored / "sweep", *SWEEP, "autotune.then_train=true", "trainer.steps=1")
+    assert "candidate" not in outcome.output
+    assert summary(stored / "sweep" / "train")["mbs"] == best["mbs"]
+    config = here("--config-dir", "sweep", "experiment=best", "--cfg", "job").ok().output
+    assert f"mbs: {best['mbs']}\n" in config
+
+
+def test_a_sweep_that_was_cut_short_keeps_its_measurements(ranks, stored):
+    before = trials(stored / "sweep")
+    (stored / "sweep" / "summary.json").unlink()
+    go_on(ranks(2), stored / "sweep", *SWEEP)
+    assert [line["peak_memory_mb"] for line in trials(stored / "sweep")] == [
+        line["peak_memory_mb"] for line in before
+    ]
+
+
+def test_the_tuning_cache_is_read(stored, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(stored / "cache"))
+    [entry] = cache.folder().iterdir()
+    assert cache.read(entry.stem) == summary(stored / "run")["mbs"]
+
+
+@pytest.mark.parametrize(
+    ("file", "words"),
+    [
+        ("run/run.json", ["report", "run"]),
+        ("run/run.json", [*RUN, "task.path=text.txt", "output_dir=run"]),
+        ("sweep/summary.json", [*SWEEP, "task.path=text.txt", "output_dir=sweep"]),
+        ("run/checkpoints/step-00000002/manifest.json", ["export", "run", "out"]),
+    ],
+)
+def test_a_later_format_is_refused(stored, file, words):
+    (stored / file).write_text(json.dumps(json.loads((stored / file).read_text()) | {"format": 2}))
+    outcome = here(*words)
+    assert outcome.status == 2
+    assert "needs a newer hydraspeed" in outcome.output
