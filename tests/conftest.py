@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -36,6 +37,10 @@ def ranks(_sandbox):
     yield lambda size, per_node=None: groups.setdefault((size, per_node), Ranks(size, per_node))
     for group in groups.values():
         group.close()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # As in the ranks.
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,6 @@
 """Real gloo ranks that stay warm between tests."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -30,6 +31,9 @@ def _serve(rank, size, per_node, store_path, pipe, environment):
     dist.init_process_group("gloo", rank=rank, world_size=size, store=dist.FileStore(store_path, size))
     join(timedelta(seconds=100))
     while True:
+        # Walking all that torch has imported would otherwise take half the time of a short run.
+        gc.collect()
+        gc.freeze()
         function, args, kwargs = pickle.loads(pipe.recv_bytes())
         try:
             answer = True, function(*args, **kwargs)

@@ -95,8 +95,10 @@ class Courier:
 
     def _submit(self, work: Callable[[], object]) -> Wait:
         if self._stream is None:
+            # The pool would keep the work, and so its bucket, for a while after it has reported the end.
+            handed_over = [work]
             with polite_threads():
-                return self._threads.submit(work).result
+                return self._threads.submit(lambda: handed_over.pop()()).result
         device = self._stream.device
         self._stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(self._stream):

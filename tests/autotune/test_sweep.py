@@ -20,7 +20,7 @@ def statuses(folder):
 
 def test_grid_finds_a_winner_whose_command_and_overlay_train(ranks, tmp_path):
     folder = tmp_path / "my sweep, é=1"
-    outcome = on(ranks(2), "comm=fp16", *GRID, "task.seconds=[0.008,0,0.0005]", f"output_dir={folder}").ok()
+    outcome = on(ranks(2), "comm=fp16", *GRID, "task.seconds=[0.004,0,0.00025]", f"output_dir={folder}").ok()
     assert [(line["mbs"], line["gas"], line["batch_size"]) for line in trials(folder)] == [
         (mbs, 12 // mbs, 24) for mbs in (1, 2, 3, 4, 6, 12)
     ]
@@ -41,7 +41,7 @@ def test_grid_finds_a_winner_whose_command_and_overlay_train(ranks, tmp_path):
     before = snapshot(folder)
     assert (
         "already finished"
-        in on(ranks(2), "comm=fp16", *GRID, "task.seconds=[0.008,0,0.0005]", f"output_dir={folder}")
+        in on(ranks(2), "comm=fp16", *GRID, "task.seconds=[0.004,0,0.00025]", f"output_dir={folder}")
         .ok()
         .output
     )
@@ -66,9 +66,9 @@ def test_out_of_memory_on_one_rank_keeps_the_group_and_skips_larger_sizes(ranks,
 
 
 def test_a_peak_above_the_limit_rules_a_size_out_and_the_winner_fits(ranks, tmp_path):
-    words = [*GRID, "task.mb_per_sample=40", "task.seconds=[0.05,0,0]", "batch.size=12", "autotune.min_mbs=2"]
+    words = [*GRID, "task.mb_per_sample=20", "task.seconds=[0.03,0,0]", "batch.size=12", "autotune.min_mbs=2"]
     on(ranks(2), *words, "autotune.max_mbs=2", f"output_dir={tmp_path}/probe").ok()
-    limit = trials(tmp_path / "probe")[0]["peak_memory_mb"] + 80
+    limit = trials(tmp_path / "probe")[0]["peak_memory_mb"] + 50
     words += [f"autotune.memory_limit_mb={limit}", "autotune.then_train=true", "trainer.steps=3"]
     on(ranks(2), *words, f"output_dir={tmp_path}/out").ok()
     assert statuses(tmp_path / "out") == {2: "ok", 3: "ok", 6: "oom"}

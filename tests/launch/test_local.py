@@ -49,9 +49,9 @@ def test_ctrl_c_while_the_ranks_are_starting(tmp_path):
     assert "Traceback" not in outcome.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fault", "said"),
-    [("SIGKILL", "killed by SIGKILL"), pytest.param("hang", "no progress for 5 s", marks=pytest.mark.slow)],
+    ("fault", "said"), [("SIGKILL", "killed by SIGKILL"), ("hang", "no progress for 5 s")]
 )
 def test_a_killed_or_hung_rank_restarts_from_the_last_checkpoint(ranks, tmp_path, fault, said):
     words = [*RUN, "trainer.steps=12", "task.seconds=[0.05,0,0]"]
