@@ -22,7 +22,8 @@ import hydra
 
 from benchmarks import contenders, harness
 from hydraspeed.autotune.candidates import balanced_candidates
-from hydraspeed.cli.compose import CONF, settings_from
+from hydraspeed.cli.arguments import CONF
+from hydraspeed.cli.compose import settings_from
 from hydraspeed.comm.team import join
 from hydraspeed.files import read_json, read_lines
 from hydraspeed.launch.pulse import Pulse

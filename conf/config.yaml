@@ -10,7 +10,6 @@ defaults:
   - autotune: null
   - experiment: null
   - override hydra/launcher: hydraspeed
-  - override hydra/help: hydraspeed
   - override hydra/job_logging: none
   - override hydra/hydra_logging: hydraspeed
 

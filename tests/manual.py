@@ -3,8 +3,7 @@
 import re
 import shlex
 
-from hydraspeed.cli.compose import CONF
-from tests.commands import ROOT
+from tests.commands import ROOT, here
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
@@ -18,8 +17,7 @@ def _shell_lines(page):
 
 
 def _help_examples():
-    text = (CONF / "hydra" / "help" / "hydraspeed.yaml").read_text()
-    return text.partition("Examples\n")[2].partition("\n\n")[0].splitlines()
+    return here("--help").ok().output.partition("Examples\n")[2].partition("\n\n")[0].splitlines()
 
 
 COMMANDS = {page: _shell_lines(page) for page in PAGES} | {"--help": _help_examples()}

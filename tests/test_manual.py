@@ -15,8 +15,7 @@ import yaml
 from pydantic import BaseModel
 
 import hydraspeed
-from hydraspeed.cli.arguments import GROUPS
-from hydraspeed.cli.compose import CONF
+from hydraspeed.cli.arguments import CONF, GROUPS
 from hydraspeed.config.launch import SlurmSettings
 from hydraspeed.config.schema import Settings
 from hydraspeed.stored import flatten

@@ -13,6 +13,9 @@ from hydraspeed.config.base import type_name
 from hydraspeed.config.command import Command, key_of, quote_value
 from hydraspeed.errors import ConfigError, suggest
 
+_PACKAGE = Path(__file__).parents[1]
+# Inside the package in a wheel, and beside it in a checkout.
+CONF = next(folder for folder in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if folder.is_dir())
 MAX_COMBINATIONS = 1000
 COMMANDS = ("train", "report", "export", "convert", "dashboard")
 GROUPS = ("task", "optim", "schedule", "comm", "backward", "launch", "autotune", "experiment")
@@ -61,9 +64,11 @@ def parse(words: Sequence[str]) -> Command:
             )
     if "--shell-completion" in flags:
         return Command(tuple(flags), tuple(overrides))
-    if "--cfg" in flags or any(flag.startswith("--info") for flag in flags):
-        flags = [flag for flag in flags if flag != "--multirun"]
-    sweeping = "--multirun" in flags or any(key_of(each) == "autotune" for each in overrides)
+    sweeping = "--multirun" in flags or any(each.lstrip("+").startswith("autotune=") for each in overrides)
+    only_prints = "--cfg" in flags or any(flag.startswith("--info") for flag in flags)
+    flags = [flag for flag in flags if flag != "--multirun"]
+    # From Hydra 1.4 on, an option of autotune can no longer switch to a multirun by itself.
+    flags += ["--multirun"] * (sweeping and not only_prints)
     command = Command(tuple(flags), tuple(_override(each, sweeping) for each in overrides))
     _check_sweeps(command.overrides)
     return command

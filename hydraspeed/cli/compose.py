@@ -11,12 +11,13 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import hydra
+import omegaconf
 import yaml
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hydraspeed.cli.arguments import GROUPS, config_folders, search_path
+from hydraspeed.cli.arguments import CONF, GROUPS, config_folders, search_path
 from hydraspeed.config.base import validate
 from hydraspeed.config.command import Command, key_of
 from hydraspeed.config.schema import Settings
@@ -24,9 +25,8 @@ from hydraspeed.errors import ConfigError, nearest, suggest
 from hydraspeed.launch.launcher import under_torchrun
 from hydraspeed.stored import flatten
 
-_PACKAGE = Path(__file__).parents[1]
-# Inside the package in a wheel, and beside it in a checkout.
-CONF = next(folder for folder in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if folder.is_dir())
+# Hydra 1.3 warns without this argument, and later ones warn about it.
+VERSION_BASE: dict[str, Any] = {"version_base": "1.3"} if hydra.__version__.startswith("1.3.") else {}
 COMPOSITION_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
 
 
@@ -55,11 +55,19 @@ def _sweep_folder(configured: object, sweeper: str) -> str:
     return _scratch().name if sweeper.endswith(".BasicSweeper") else output_folder(configured)
 
 
-OmegaConf.register_new_resolver("hydraspeed.sweep_folder", _sweep_folder, replace=True)
+# OmegaConf 2.4 has renamed it, and warns about the old name.
+_register: Any = (
+    OmegaConf.register_new_resolver
+    if omegaconf.__version__.startswith("2.3.")
+    else OmegaConf.register_resolver
+)
+_register("hydraspeed.sweep_folder", _sweep_folder, replace=True)
 
 
 def settings_from(config: DictConfig, job_number: int | None = None) -> Settings:
     values = {str(key): _plain(config, str(key)) for key in config if key != "hydra"}
+    if "experiment" in values:
+        raise ConfigError("experiment: its file must begin with the line `# @package _global_`.")
     folder = Path(output_folder(values.get("output_dir")))
     settings = validate(
         Settings, values | {"output_dir": str(folder if job_number is None else folder / str(job_number))}
@@ -80,7 +88,7 @@ def _plain(config: DictConfig, key: str) -> Any:
 def is_composition_error(error: Exception) -> bool:
     """On some malformed configs Hydra fails with a bare ValueError or an assertion."""
     frames = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
-    in_hydra = "load_configuration" in frames and not isinstance(error, ConfigError)
+    in_hydra = "_load_configuration_impl" in frames and not isinstance(error, ConfigError)
     return in_hydra or isinstance(error, COMPOSITION_ERRORS)
 
 
@@ -135,7 +143,7 @@ def _known_keys(command: Command) -> list[str]:
     chosen = [*choices, *search_path(config_folders(command))]
     keys = set(GROUPS)
     for overrides in (chosen, []):
-        with suppress(*COMPOSITION_ERRORS), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        with suppress(*COMPOSITION_ERRORS), hydra.initialize_config_dir(str(CONF), **VERSION_BASE):
             for key, _ in flatten(OmegaConf.to_container(hydra.compose("config", overrides))):
                 keys.update(key.rsplit(".", depth)[0] for depth in range(key.count(".") + 1))
             break

@@ -1,21 +1,18 @@
 """The program: picks the command, and turns how it ended into an exit status."""
 
 import argparse
+import io
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-import hydra
-
 import hydraspeed
-from hydraspeed.cli import arguments, completion, compose, invocation, yaml_source
-from hydraspeed.cli.execute import JobFailed
-from hydraspeed.cli.train import Escape, train
+from hydraspeed.cli import arguments, completion
+from hydraspeed.cli.usage import usage
 from hydraspeed.config.command import Command
 from hydraspeed.errors import ConfigError
-from hydraspeed.launch.job import environment
 from hydraspeed.tracking.terminal import complain, say
 
 
@@ -24,6 +21,8 @@ def main(words: Sequence[str] | None = None) -> int:
     # The console script, like `python -m`, finds the user's tasks in the working directory.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Clusters' locales often lack a user's letters.
     try:
         if "--version" in words:
             say(f"hydraspeed {hydraspeed.__version__}")
@@ -31,13 +30,13 @@ def main(words: Sequence[str] | None = None) -> int:
             _run_tool(words)
         elif completion.is_query(command := arguments.parse(words)):
             completion.answer(command, _run_hydra)
+        elif "--help" in command.flags:
+            print(usage(command))
         else:
             _run_hydra(command)
     except ConfigError as error:
         complain(f"Error: {error}")
         return 2
-    except JobFailed as failure:
-        return failure.exit_status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except SystemExit as stop:
@@ -46,22 +45,9 @@ def main(words: Sequence[str] | None = None) -> int:
 
 
 def _run_hydra(command: Command) -> None:
-    invocation.COMMAND.set(command)
-    yaml_source.install()
-    before, sys.argv = sys.argv, ["hydraspeed", *arguments.for_hydra(command)]
-    try:
-        # Hydra then raises its errors, where it would print them and exit with 1.
-        with environment({"HYDRA_FULL_ERROR": "1"}):
-            try:
-                hydra.main(config_path=str(compose.CONF), config_name="config", version_base="1.3")(train)()
-            except Escape as escape:
-                raise escape.args[0] from None
-    except Exception as error:
-        if not compose.is_composition_error(error):
-            raise
-        raise ConfigError(compose.explain(error, command)) from None
-    finally:
-        sys.argv = before
+    from hydraspeed.cli.entry import run_hydra  # Deferred, so that --help and the tools start quickly.
+
+    run_hydra(command)
 
 
 def _run_tool(words: Sequence[str]) -> None:

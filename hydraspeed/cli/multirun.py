@@ -25,7 +25,7 @@ def launch(
     for number, overrides in enumerate(jobs, first_number):
         job_config = context.config_loader.load_sweep_config(config, list(overrides))
         with open_dict(job_config):
-            job_config.hydra.job.id = job_config.hydra.job.num = number
+            job_config.hydra.job.id, job_config.hydra.job.num = str(number), number
         HydraConfig.instance().set_config(job_config)
         execution = plan_run(settings_from(job_config, number), _command_of_job(list(overrides)))
         planned[number] = job_config, execution

@@ -1,6 +1,7 @@
 """Lets Hydra read YAML files as people save them. Its own reader misses a header that follows a BOM."""
 
 import io
+import re
 from pathlib import Path
 
 import yaml
@@ -34,7 +35,8 @@ class _TolerantSource(FileConfigSource):
             raise
         except (OSError, ValueError):
             raise ConfigError(f"{path} must hold keys with values.") from None
-        header = self._get_header_dict(text)
+        # Hydra looks for `# @package` only above the first other line, and linters ask for a --- there.
+        header = self._get_header_dict(re.sub(r"^---", "", text, count=1, flags=re.MULTILINE))
         return ConfigResult(config=config, path=f"file://{self.path}", provider=self.provider, header=header)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
 from hydraspeed.config.base import Amount, Count, Number, Positive, Section, type_name
 from hydraspeed.config.batch import BatchPlan, plan_batch
@@ -24,6 +24,10 @@ def _size_or_auto(value: Any) -> Any:
     if value is not None and (type(value) is not int or value < 1):
         raise ValueError(f"must be a whole number above 0, or auto, not {value!r}.")
     return value
+
+
+def _with_its_own_keys(launch: LaunchSettings) -> dict[str, Any]:
+    return launch.model_dump()
 
 
 Target = Annotated[dict[str, Any], AfterValidator(_names_a_class)]
@@ -142,7 +146,7 @@ class Settings(Section):
     precision: Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(type_name)]
     compile: bool
     autotune: AutotuneSettings
-    launch: Annotated[SerializeAsAny[LaunchSettings], BeforeValidator(launch_of_kind)]
+    launch: Annotated[LaunchSettings, BeforeValidator(launch_of_kind), PlainSerializer(_with_its_own_keys)]
     data: DataSettings
     trainer: TrainerSettings
     checkpoint: CheckpointSettings

@@ -1,11 +1,11 @@
 """A config node that names a class in `_target_` and holds its arguments."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import hydra.utils
 from hydra.errors import InstantiationException
-from hydra.utils import instantiate
 
 from hydraspeed.errors import ConfigError, suggest
 
@@ -14,7 +14,7 @@ def locate(key: str, node: dict[str, Any]) -> Callable[..., Any]:
     """The class or function that the node names, once its arguments are known to fit."""
     path = node["_target_"]
     try:
-        found: Callable[..., Any] = instantiate({"_target_": path, "_partial_": True}).func
+        found: Callable[..., Any] = _partial({"_target_": path}).func
     except InstantiationException as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
@@ -41,8 +41,23 @@ def build(key: str, node: dict[str, Any], *args: Any) -> Any:
     rest = {name: value for name, value in node.items() if name not in texts}
     try:
         # Partial, so that `args` reach it as they are: Hydra would turn parameter groups into configs.
-        return instantiate({"_convert_": "all", **rest, "_partial_": True})(*args, **texts)
+        return _partial({"_convert_": "all", **rest})(*args, **texts)
     except ConfigError:
         raise
     except (InstantiationException, OSError, TypeError, ValueError) as error:
         raise ConfigError(f"{key}: {node['_target_']} refused its arguments: {error}") from error
+
+
+def _partial(node: dict[str, Any]) -> Any:
+    # From 1.4 on, Hydra wants a list of what it may call. Here that is whatever the user's own config names.
+    allowed = (
+        {"_execution_whitelist_": list(_targets(node))} if hasattr(hydra.utils, "execution_whitelist") else {}
+    )
+    return hydra.utils.instantiate({**node, "_partial_": True}, **allowed)
+
+
+def _targets(node: Any) -> Iterator[str]:
+    if isinstance(node, dict) and "_target_" in node:
+        yield node["_target_"]
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from _targets(child)

@@ -6,8 +6,9 @@ import sys
 import pytest
 import yaml
 
-from hydraspeed.cli.compose import CONF, settings_from
-from tests.commands import here, run
+from hydraspeed.cli.arguments import CONF
+from hydraspeed.cli.compose import settings_from
+from tests.commands import TOY, here, run
 
 OPTIONS = [f"{path.parent.name}={path.stem}" for path in sorted(CONF.glob("*/*.yaml"))]
 
@@ -115,3 +116,9 @@ def test_quick_commands_import_no_torch(words):
     outcome = run(*words, program=(sys.executable, "-X", "importtime", "-m", "hydraspeed"))
     assert "comm" in outcome.output
     assert not re.search(r"\| +torch$", outcome.output, re.MULTILINE)
+
+
+def test_help_fits_a_screen_or_two_and_lists_the_users_options_too():
+    output = here(*TOY, "--help").ok().output
+    assert re.search(r"task +hf_lm, lm, toy, word2vec", output)
+    assert len(output.splitlines()) < 50

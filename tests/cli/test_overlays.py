@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from tests.commands import here
+from tests.commands import here, run
 
 OVERLAY = "# @package _global_\n# Größe, 日本語\nbatch:\n  size: 48\n"
 
@@ -39,3 +39,19 @@ def test_a_bad_file_is_named(tmp_path, text, expected):
     outcome = compose(tmp_path, text)
     assert outcome.status == 2
     assert expected in outcome.output
+
+
+def test_a_document_marker_may_come_before_the_header(tmp_path):
+    assert yaml.safe_load(compose(tmp_path, "---\n" + OVERLAY).ok().output)["batch"]["size"] == 48
+
+
+def test_a_missing_header_is_named(tmp_path):
+    compose(tmp_path, "batch:\n  size: 48\n")
+    outcome = here("--config-dir", tmp_path, "experiment=mine")
+    assert outcome.status == 2
+    assert "# @package _global_" in outcome.output
+
+
+def test_a_terminal_that_lacks_a_letter_gets_its_escape():
+    outcome = run("wandb.project=café", "--cfg", "job", env={"PYTHONIOENCODING": "ascii"}).ok()
+    assert "caf\\xe9" in outcome.output

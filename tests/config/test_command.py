@@ -51,6 +51,11 @@ def test_a_hidden_secret_comes_back_from_the_environment_or_is_left_out(monkeypa
     assert restore(saved) == {"hub_token": "again", "source": {"rows": 3}}
 
 
+def test_arguments_may_name_classes_too():
+    node = {"_target_": "argparse.Namespace", "parts": [{"_target_": "fractions.Fraction", "numerator": 3}]}
+    assert build("task", node).parts == [3]
+
+
 def test_a_resolved_argument_is_not_resolved_again():
     node = {"_target_": "argparse.Namespace", "template": "${name}", "nested": {"list": ["${name}"]}}
     assert vars(build("task", node)) == {"template": "${name}", "nested": {"list": ["${name}"]}}

@@ -98,6 +98,8 @@ SCRIPTS = [
 @pytest.mark.parametrize(("size", "gas"), [(1, 3), (2, 1), (2, 3), (3, 1)])
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_gives_the_oracles_weights(ranks, script, size, gas, stage):
+    if (script, stage) == (head_on_one_rank, 3) and size > 1 and torch.__version__ < "2.12":
+        pytest.skip("torch 2.11 cannot send unused parameters, so this is refused there")
     assert_like_oracle(ranks(size), script, gas=gas, stage=stage, steps=4)
 
 

@@ -1,0 +1,34 @@
+"""Hands a command to Hydra, and takes its errors back."""
+
+import sys
+
+import hydra
+
+from hydraspeed.cli import arguments, compose, invocation, yaml_source
+from hydraspeed.cli.execute import JobFailed
+from hydraspeed.cli.train import Escape, train
+from hydraspeed.config.command import Command
+from hydraspeed.errors import ConfigError
+from hydraspeed.launch.job import environment
+
+
+def run_hydra(command: Command) -> None:
+    invocation.COMMAND.set(command)
+    yaml_source.install()
+    as_program = hydra.main(config_path=str(arguments.CONF), config_name="config", **compose.VERSION_BASE)
+    before, sys.argv = sys.argv, ["hydraspeed", *arguments.for_hydra(command)]
+    try:
+        # Hydra then raises its errors, where it would print them and exit with 1.
+        with environment({"HYDRA_FULL_ERROR": "1"}):
+            try:
+                as_program(train)()
+            except Escape as escape:
+                raise escape.args[0] from None
+    except JobFailed as failure:
+        raise SystemExit(failure.exit_status) from None
+    except Exception as error:
+        if not compose.is_composition_error(error):
+            raise
+        raise ConfigError(compose.explain(error, command)) from None
+    finally:
+        sys.argv = before

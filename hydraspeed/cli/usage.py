@@ -1,0 +1,47 @@
+"""`--help`. Hydra's own takes a second to list the groups, as it copies its whole store for each."""
+
+from hydraspeed.cli.arguments import CONF, GROUPS, config_folders
+from hydraspeed.config.command import Command
+
+_TEXT = """\
+Train a PyTorch model on every local device or on a SLURM cluster, and find the fastest way to.
+
+Usage: hydraspeed [train] [GROUP=OPTION ...] [KEY=VALUE ...] [FLAG ...]
+       hydraspeed report DIR        write DIR/report.html
+       hydraspeed export DIR OUT    write the newest weights to OUT/model.safetensors
+       hydraspeed convert FILE      print a DeepSpeed config as an experiment overlay
+       hydraspeed dashboard         create the W&B workspace
+
+Examples
+  hydraspeed train comm=fp16
+  hydraspeed train task=word2vec backward=retain_graph
+  hydraspeed train task.path=book.txt trainer.steps=2000 batch.size=64
+  hydraspeed train --multirun autotune=grid
+  hydraspeed train launch=slurm launch.nodes=2 launch.ranks_per_node=8
+  hydraspeed train --config-dir my_conf task=my_task
+
+Groups, to set as GROUP=OPTION
+{groups}
+
+Common keys
+  batch.size, batch.mbs, batch.gas    samples in a step, samples in a pass, passes in a step
+  trainer.steps, optim.lr, seed       the experiment
+  zero.stage, precision               sharding, and the compute type
+  launch.ranks_per_node               how many ranks
+  output_dir                          where results go; the same folder again resumes the run
+
+Flags
+  --cfg job           print every key with its value, and stop
+  --multirun, -m      run each combination of values such as optim.lr=1e-3,3e-4
+  --config-dir DIR    add your own options to the groups
+  --version           print the version
+  --hydra-help        Hydra's other flags, and shell completion"""
+
+
+def usage(command: Command) -> str:
+    folders = [CONF, *config_folders(command)]
+    lines = []
+    for group in GROUPS:
+        options = {path.stem for folder in folders for path in (folder / group).glob("*.yaml")}
+        lines.append(f"  {group:<12}{', '.join(sorted(options))}")
+    return _TEXT.format(groups="\n".join(lines))
