@@ -77,9 +77,16 @@ class Evidence:
         shares = [
             statistics.median(row[index] / sum(row) for row in table) for index in range(len(finalists))
         ]
-        self._ranked = {
-            each: leading_speed * share / max(shares) for each, share in zip(finalists, shares, strict=True)
-        }
+        self._rank(dict(zip(finalists, shares, strict=True)), leading_speed)
+
+    def rank_by_latest(self, candidates: list[Candidate], count: int, leading_speed: float) -> None:
+        """By the fastest of each one's last `count` measurements, whatever the earlier ones said."""
+        self._rank({each: max(self.latest_speeds(each, count)) for each in candidates}, leading_speed)
+
+    def drift(self) -> float:
+        """The largest factor between two measurements of one candidate."""
+        measured = (self.latest_speeds(each) for each in list(self._results))
+        return max((max(speeds) / min(speeds) for speeds in measured if speeds), default=1.0)
 
     def memory(self, candidate: Candidate) -> float:
         """From the first measurement, which all candidates have had alike."""
@@ -96,6 +103,9 @@ class Evidence:
         if results[-1].status != "ok":
             return results[-1]
         return replace(results[0], samples_per_s=self.speed(candidate))
+
+    def _rank(self, scores: dict[Candidate, float], leading_speed: float) -> None:
+        self._ranked |= {each: leading_speed * score / max(scores.values()) for each, score in scores.items()}
 
 
 def _fault(result: Result) -> str:

@@ -17,6 +17,8 @@ _CLOSE, _FINALISTS = 0.15, 3
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 7
 # Among candidates this close to the fastest, the one with the least memory wins.
 _TIE = 0.02
+# Two measurements of one candidate that differ by this factor show that the machine's speed has changed.
+_DRIFT, _MOST_CONTENDERS = 1.25, 12
 _CLIMB_FACTOR = 4
 # A prediction rules a size out only when it is this far above the limit.
 _PREDICTION_SLACK = 1.05
@@ -159,6 +161,17 @@ class Search:
             for candidate in doubtful:
                 self._try(candidate)
 
+    def _level_the_field(self) -> None:
+        """After the machine's speed has changed, measure anew those that may only have had a worse moment."""
+        evidence, drift = self._evidence, self._evidence.drift()
+        contenders = self._within(1 - 1 / drift)[:_MOST_CONTENDERS]
+        if drift < _DRIFT or len(contenders) < 2:
+            return
+        leading_speed = evidence.speed(contenders[0])
+        for _ in range(2):
+            contenders = [each for each in contenders[::-1] if self._try(each)]
+        evidence.rank_by_latest(contenders, 2, leading_speed)
+
     def _race(self, finalists: list[Candidate]) -> None:
         evidence, wins = self._evidence, Counter[Candidate]()
         if len(finalists) < 2:
@@ -177,6 +190,7 @@ class Search:
 
     def _confirmed_winner(self) -> Candidate | None:
         evidence = self._evidence
+        self._level_the_field()
         self._race(self._within(_CLOSE)[:_FINALISTS])
         while tied := self._within(_TIE):
             winner = min(tied, key=lambda each: (round(evidence.memory(each)), each.mbs))

@@ -31,9 +31,8 @@ from hydraspeed.train.workload import Workload
 
 T = TypeVar("T")
 
-# A step with more passes is estimated from this many.
+# A long step with more passes is estimated from this many.
 _MOST_PASSES = 8
-_WARM_UP_STEPS = 2
 _FEWEST_STEPS, _SHORTEST_S, _LONGEST_S = 3, 0.05, 0.25
 _WANTED_ERROR = 0.015
 
@@ -66,6 +65,7 @@ class Trial:
         self._failure: Ending | None = None
         self._peak_mb = 0.0
         self._steps = 0
+        self._passes = min(plan.gas, _MOST_PASSES)
 
     def run(self, rehearse: bool) -> Result:
         memory.reset_peak(self._team.device)
@@ -112,7 +112,7 @@ class Trial:
         return Result("ok", peak_memory_mb=self._peak_mb)
 
     def _warm_up(self, engine: TrainerEngine) -> tuple[Stepper, float]:
-        """Steps until the optimizer's state exists. Returns the wire's error on the first real gradient."""
+        """Steps until the optimizer's state exists, and once more. Returns the wire's error on the first real gradient."""
         assert engine.optimizer is not None
         # The update costs the same, and every step sees the weights that the first saw.
         for group in engine.optimizer.param_groups:
@@ -128,15 +128,15 @@ class Trial:
             if error == math.inf:
                 break
         stepper.metrics(result)
-        for _ in range(_WARM_UP_STEPS - 1):
-            self._step(stepper)
+        # Fewer passes flatter a size whose exchange grows with its samples, as a sparse one does.
+        if self._step(stepper)[0] < _LONGEST_S:
+            self._passes = self._plan.gas
         return stepper, error
 
     def _step(self, stepper: Stepper, logged: bool = False) -> tuple[float, float, StepResult]:
         """The slowest rank's estimate of a whole step's time, and the time that it really took."""
         self._steps += 1
-        plan, device = self._plan, self._team.device
-        passes = min(plan.gas, _MOST_PASSES)
+        plan, device, passes = self._plan, self._team.device, self._passes
         chosen = [index * plan.gas // passes for index in range(passes)]
         requests = training_requests(self._order, plan, self._team.rank, self._steps, chosen)
         began = time.perf_counter()

@@ -135,14 +135,15 @@ def test_a_thrifty_variant_runs_only_where_memory_was_the_limit(fits, tried):
     assert (winner.mbs, winner.variant) == (12, int(bool(tried)))
 
 
-@pytest.mark.parametrize("busy_from", range(5, 16))
-def test_a_machine_that_turns_busy_for_good_does_not_pick_the_winner(busy_from):
+@pytest.mark.parametrize("factor", [0.85, 0.7, 0.4])
+@pytest.mark.parametrize("busy_from", range(1, 16))
+def test_a_machine_that_turns_busy_for_good_does_not_pick_the_winner(busy_from, factor):
     machine = Machine(overhead=1.5)
 
     def measure(candidate, rehearse):
         result = machine(candidate, rehearse)
         return replace(
-            result, samples_per_s=result.samples_per_s * (0.85 if len(machine.calls) > busy_from else 1)
+            result, samples_per_s=result.samples_per_s * (factor if len(machine.calls) > busy_from else 1)
         )
 
     assert search(measure, [Lane(balanced_candidates(12, 1))], exhaustive=True)[0].mbs == 12
