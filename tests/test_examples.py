@@ -2,6 +2,7 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 from omegaconf import OmegaConf
 
@@ -11,6 +12,7 @@ from tests.commands import ROOT, here, metrics, run
 PROJECT = ROOT / "examples" / "own_task"
 
 
+@pytest.mark.slow
 def test_own_task_through_the_console_script(tmp_path):
     script = [Path(sys.executable).with_name("hydraspeed")]
     run(

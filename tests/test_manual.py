@@ -63,6 +63,7 @@ def require_target_or_extra(words):
         assert set(re.findall(r"[\[,](\w+)", words[-1])) <= extras.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page, lines in manual.COMMANDS.items() if lines])
 def test_the_commands_of_a_page_run_in_turn(page, project, ranks, tmp_path):
     folder = project

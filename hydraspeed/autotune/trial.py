@@ -112,7 +112,7 @@ class Trial:
         return Result("ok", peak_memory_mb=self._peak_mb)
 
     def _warm_up(self, engine: TrainerEngine) -> tuple[Stepper, float]:
-        """Steps until the optimizer's state exists, and once more. Returns the wire's error on the first real gradient."""
+        """Steps until the optimizer has state, and once more. Returns the wire's error on a real gradient."""
         assert engine.optimizer is not None
         # The update costs the same, and every step sees the weights that the first saw.
         for group in engine.optimizer.param_groups:

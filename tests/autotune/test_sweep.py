@@ -152,12 +152,13 @@ def test_auto_tunes_once_and_changes_no_result(ranks, tmp_path):
     assert metrics(tmp_path / "first")[-1]["val/loss"] == metrics(tmp_path / "fixed")[-1]["val/loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "when", "expected", "cause"),
     [
         ("SIGKILL", "from_size:2", ["ok", "oom", "skipped"], "SIGKILL"),
-        pytest.param("SIGSEGV", "size:2", ["ok", "failed", "ok"], "SIGSEGV", marks=pytest.mark.slow),
-        pytest.param("hang", "size:2", ["ok", "timeout", "ok"], "trial_timeout_s", marks=pytest.mark.slow),
+        ("SIGSEGV", "size:2", ["ok", "failed", "ok"], "SIGSEGV"),
+        ("hang", "size:2", ["ok", "timeout", "ok"], "trial_timeout_s"),
     ],
 )
 def test_a_trial_that_takes_its_ranks_down_is_recorded_and_the_search_goes_on(
