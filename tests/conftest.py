@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from pathlib import Path
 
 import hypothesis
@@ -37,6 +38,12 @@ def ranks(_sandbox):
     yield lambda size, per_node=None: groups.setdefault((size, per_node), Ranks(size, per_node))
     for group in groups.values():
         group.close()
+
+
+def pytest_sessionstart():
+    # Under nohup, the commands that tests hang up on would inherit the ignoring. A handler is not inherited.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_collection_finish():

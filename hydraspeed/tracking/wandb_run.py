@@ -66,6 +66,8 @@ class WandbRun:
     def _start(self) -> Any:
         import wandb
 
+        # A parent process's service may be gone or on another node, and `teardown` would not free an id in it.
+        os.environ.pop("WANDB_SERVICE", None)
         options = wandb.Settings(silent=True, console="off", init_timeout=_CONNECT_TIMEOUT_S)
         if self._mode == "online":  # Over WANDB_MODE, under which login() would not even look.
             options.mode = "online"

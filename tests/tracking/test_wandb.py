@@ -12,6 +12,8 @@ RUN = [*TOY, "trainer.steps=6", "trainer.log_every=2"]
 
 def test_logged_out_gives_one_offline_run_that_holds_what_the_files_hold(tmp_path, monkeypatch):
     monkeypatch.delenv("WANDB_MODE")
+    # As inherited from a script that uses W&B and has ended, or that runs on the login node.
+    monkeypatch.setenv("WANDB_SERVICE", f"3-1-unix-{tmp_path}/gone")
     outcome = run(
         *RUN, "backward=retain_graph", "launch.env.HF_TOKEN=hush-hush", f"output_dir={tmp_path}"
     ).ok()
