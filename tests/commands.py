@@ -72,11 +72,13 @@ class Process:
         output, _ = self.process.communicate(timeout=timeout)
         return Outcome(self.process.returncode, output)
 
-    def offspring(self):
+    def offspring(self, **variables):
+        """The live processes that came of the command, and have `variables` in their environment."""
+        wanted = {"HYDRASPEED_TEST_MARK": self._mark, **variables}
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("HYDRASPEED_TEST_MARK") == self._mark:
+                if wanted.items() <= process.environ().items():
                     found.append(process)
         return found
 

@@ -221,7 +221,7 @@ def test_secrets_reach_the_job_and_no_file_also_after_a_requeue(tmp_path):
         wait_for(lambda: metrics(folder))
         slurm("scontrol", "requeue", job_id(folder))
         release(folder)
-        wait_for(lambda: any(each.environ().get("HF_TOKEN") == "hush-one" for each in command.offspring()))
+        wait_for(lambda: command.offspring(HF_TOKEN="hush-one"))
         assert "hush" not in command.finish().ok().output
     assert seen.read_text().split() == ["hush-two"] * 2
     assert not [path for path, content in snapshot(folder).items() if b"hush-" in content]
