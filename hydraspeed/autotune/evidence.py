@@ -85,7 +85,7 @@ class Evidence:
 
     def drift(self) -> float:
         """The largest factor between two measurements of one candidate."""
-        measured = (self.latest_speeds(each) for each in list(self._results))
+        measured = (self.latest_speeds(each) for each in self._results)
         return max((max(speeds) / min(speeds) for speeds in measured if speeds), default=1.0)
 
     def memory(self, candidate: Candidate) -> float:

@@ -18,7 +18,8 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 7
 # Among candidates this close to the fastest, the one with the least memory wins.
 _TIE = 0.02
 # Two measurements of one candidate that differ by this factor show that the machine's speed has changed.
-_DRIFT, _MOST_CONTENDERS = 1.25, 12
+_DRIFT = 1.25
+_MOST_CONTENDERS, _LEVELLING_ROUNDS = 12, 2
 _CLIMB_FACTOR = 4
 # A prediction rules a size out only when it is this far above the limit.
 _PREDICTION_SLACK = 1.05
@@ -161,6 +162,10 @@ class Search:
             for candidate in doubtful:
                 self._try(candidate)
 
+    def _round(self, candidates: list[Candidate]) -> list[Candidate]:
+        """Those that still work. In turning order, so that a machine that is speeding up favours nobody."""
+        return [each for each in candidates[::-1] if self._try(each)]
+
     def _level_the_field(self) -> None:
         """After the machine's speed has changed, measure anew those that may only have had a worse moment."""
         evidence, drift = self._evidence, self._evidence.drift()
@@ -168,9 +173,9 @@ class Search:
         if drift < _DRIFT or len(contenders) < 2:
             return
         leading_speed = evidence.speed(contenders[0])
-        for _ in range(2):
-            contenders = [each for each in contenders[::-1] if self._try(each)]
-        evidence.rank_by_latest(contenders, 2, leading_speed)
+        for _ in range(_LEVELLING_ROUNDS):
+            contenders = self._round(contenders)
+        evidence.rank_by_latest(contenders, _LEVELLING_ROUNDS, leading_speed)
 
     def _race(self, finalists: list[Candidate]) -> None:
         evidence, wins = self._evidence, Counter[Candidate]()
@@ -178,8 +183,7 @@ class Search:
             return
         leading_speed = evidence.speed(finalists[0])
         for _ in range(_MOST_ROUNDS):
-            # In turning order, so that a machine that is speeding up favours nobody.
-            finalists = [each for each in finalists[::-1] if self._try(each)]
+            finalists = self._round(finalists)
             if len(finalists) < 2:
                 return
             wins[max(finalists, key=lambda each: evidence.latest_speeds(each, 1))] += 1
