@@ -1,12 +1,15 @@
 """Whole sweeps. Those that kill a rank launch their own."""
 
+import math
 import shlex
 import signal
 from collections import Counter
+from unittest import mock
 
 import pytest
 import yaml
 
+from hydraspeed.autotune import trial
 from tests.commands import TOY, Process, here, metrics, on, snapshot, summary, trials, wait_for
 
 GRID = [*TOY, "--multirun", "autotune=grid", "batch.size=24"]
@@ -54,6 +57,20 @@ def test_a_huge_gas_is_estimated_from_a_few_passes(ranks, tmp_path):
     assert len((tmp_path / "trace").read_text().splitlines()) < 1000
     # Two ranks that each sleep for 10 ms in a pass cannot exceed 200 samples a second.
     assert 30 < summary(tmp_path / "out")["best"]["samples_per_s"] <= 200
+
+
+def test_a_short_step_runs_all_its_passes(ranks, tmp_path):
+    def sweep():
+        # Every step counts as short, and three timed ones are enough, however busy the machine is.
+        with mock.patch.multiple(trial, _LONGEST_S=math.inf, _SHORTEST_S=0, _WANTED_ERROR=math.inf):
+            here(
+                *GRID, "autotune.max_mbs=1", f"task.trace={tmp_path}/trace", f"output_dir={tmp_path}/out"
+            ).ok()
+
+    ranks(2).run(sweep)
+    warm_up, whole = 2 * 8, 12
+    measuring, rehearsal = warm_up + 3 * whole, warm_up + whole
+    assert len((tmp_path / "trace").read_text().splitlines()) == 2 * (measuring + rehearsal)
 
 
 def test_out_of_memory_on_one_rank_keeps_the_group_and_skips_larger_sizes(ranks, tmp_path):
