@@ -4,11 +4,12 @@ import contextlib
 import io
 import json
 import os
+import secrets
 import shlex
 import subprocess
 import sys
+import tempfile
 import time
-import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +18,10 @@ import torch
 from safetensors.torch import load_file
 
 from hydraspeed.cli.main import main
+from tests import warm
 
 ROOT = Path(__file__).parents[1]
+COLD = (sys.executable, "-m", "hydraspeed")
 TOY = ["--config-dir", str(ROOT / "tests" / "conf"), "task=toy"]
 
 
@@ -38,7 +41,7 @@ class Outcome:
 
 
 def here(*words):
-    """In this process, which then launches real ranks, unless it is one itself."""
+    """In this process. A command that launches ranks is quicker with `run`."""
     output = io.StringIO()
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         status = main([str(word) for word in words])
@@ -53,35 +56,62 @@ def on(group, *words):
 
 
 class Process:
-    """As a user would. Leaving the block checks that none of its processes is left."""
+    """As a user would. Leaving the block checks that none of its processes is left.
 
-    def __init__(self, *words, cwd=None, program=(sys.executable, "-m", "hydraspeed"), env=None):
-        self._mark = uuid.uuid4().hex
-        self.process = subprocess.Popen(
-            [*program, *map(str, words)],
-            cwd=cwd,
-            env=os.environ | {"HYDRASPEED_TEST_MARK": self._mark} | (env or {}),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            start_new_session=True,
-        )
+    It is forked with its imports done, unless it has a `program` or an `env`, which libraries read as they load.
+    """
 
-    def finish(self, timeout=None):
-        """Without `timeout`, the test's own holds."""
-        output, _ = self.process.communicate(timeout=timeout)
-        return Outcome(self.process.returncode, output)
+    def __init__(self, *words, cwd=None, program=None, env=None):
+        words, self._mark = list(map(str, words)), secrets.randbits(60)
+        self._output = tempfile.NamedTemporaryFile("r")  # noqa: SIM115 (`__exit__` closes it)
+        variables = os.environ | {"HYDRASPEED_TEST_MARK": str(self._mark)} | (env or {})
+        if program is None and env is None:
+            self._poll, pid = warm.start(words, cwd or Path.cwd(), variables, self._output.name, self._mark)
+        else:
+            with Path(self._output.name).open("a") as output:
+                started = subprocess.Popen(
+                    [*(program or COLD), *words],
+                    cwd=cwd,
+                    env=variables,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+            self._poll, pid = started.poll, started.pid
+        self.process = psutil.Process(pid)
+        self._status = None
+
+    def finish(self):
+        while self._status is None:
+            time.sleep(0.02)
+            self._status = self._poll()
+        self._output.seek(0)
+        return Outcome(self._status, self._output.read())
 
     def offspring(self, **variables):
-        """The live processes that came of the command, and have `variables` in their environment."""
-        wanted = {"HYDRASPEED_TEST_MARK": self._mark, **variables}
+        """The live processes that came of the command, and were started with `variables`."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if wanted.items() <= process.environ().items():
+                # A fork shows the environment of its ancestor, so a warm command marks a limit that nothing uses.
+                environment = process.environ()
+                if (
+                    environment
+                    and variables.items() <= environment.items()
+                    and str(self._mark)
+                    in (environment.get("HYDRASPEED_TEST_MARK"), str(process.rlimit(psutil.RLIMIT_LOCKS)[0]))
+                ):
                     found.append(process)
         return found
+
+    def rank(self, number):
+        """Its oldest process by that name, or None."""
+        for process in self.offspring():
+            with contextlib.suppress(psutil.Error):
+                if process.name() == f"hydraspeed:{number}" != process.parent().name():
+                    return process
+        return None
 
     def __enter__(self):
         return self
@@ -91,11 +121,11 @@ class Process:
             if kind is None:
                 wait_for(lambda: not self.offspring(), 15)
         finally:
-            for process in self.offspring():
+            for process in [self.process, *self.offspring()]:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
-            self.process.stdout.close()
-            self.process.wait()
+            self.finish()
+            self._output.close()
 
 
 def run(*words, **options):
@@ -103,7 +133,7 @@ def run(*words, **options):
         return process.finish()
 
 
-def wait_for(condition, seconds=180):
+def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "The condition never came true."

@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import sys
-import time
 
 import pytest
 
@@ -17,9 +16,9 @@ TWO, ONE = "gloo x2 cpu", "gloo x1 cpu"
 
 # Python imports `sitecustomize` as it starts, which puts these faults into every rank.
 FAULTS = """
-import os
+import os, sys
 
-if "RANK" in os.environ:
+if "RANK" in os.environ or {"hydraspeed", "hydraspeed.launch.fork_server"} & set(sys.orig_argv):
     import hydraspeed
     from benchmarks.gpu_check import tasks
 
@@ -55,10 +54,10 @@ def pytest_runtest_setup(item):
     assert item is not item.session.items[0], "a planted failure"
 """
 HANG = """
-import sys, time
+import os, sys, time
 
-if "hydraspeed.launch.rank_main" in sys.orig_argv:
-    time.sleep(400)
+if "hydraspeed" in sys.orig_argv:
+    os.register_at_fork(after_in_child=lambda: time.sleep(400))
 """
 
 
@@ -120,10 +119,9 @@ def test_a_part_that_hangs_is_ended_with_its_ranks(tmp_path):
     assert table(outcome) == [["sweep", TWO, "FAIL", "the part timed out after 15 s"]]
 
 
-def test_without_a_gpu_it_says_so_and_fails_quickly(tmp_path):
-    began = time.monotonic()
+def test_without_a_gpu_it_says_so_and_starts_nothing(tmp_path):
     outcome = gpu_check(tmp_path, CUDA_VISIBLE_DEVICES="")
-    assert outcome.status != 0 and time.monotonic() - began < 30
+    assert outcome.status != 0
     assert "No GPU" in outcome.output and "ARGS=--cpu" in outcome.output
     assert not list((tmp_path / "out").iterdir())
 

@@ -6,12 +6,14 @@ from pathlib import Path
 from hydraspeed.config.launch import SlurmSettings
 from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError
+from hydraspeed.launch.fork_server import server_for
 from hydraspeed.launch.job import Job, log_path
 from hydraspeed.launch.launcher import Launcher, under_torchrun
 from hydraspeed.launch.lock import claim, require_free
 from hydraspeed.launch.outcome import JobFailed, Outcome
 from hydraspeed.tracking.events import Follower
 from hydraspeed.tracking.terminal import Terminal, complain, say
+from hydraspeed.tracking.wandb_run import wandb_mode
 
 
 def launcher_for(settings: Settings) -> Launcher:
@@ -27,6 +29,8 @@ def launcher_for(settings: Settings) -> Launcher:
         from hydraspeed.launch.in_process import Debug
 
         return Debug(settings.launch)
+    # First, while none of the user's code has run here. Its imports then go on beside the command's checks.
+    server_for(settings.launch.env, [] if wandb_mode(settings.wandb) == "disabled" else ["wandb"])
     return Launcher(settings.launch)
 
 

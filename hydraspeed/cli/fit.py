@@ -18,6 +18,7 @@ from hydraspeed.cli.invocation import Invocation
 from hydraspeed.config.command import Command
 from hydraspeed.config.given_task import GivenTask
 from hydraspeed.errors import ConfigError, TrainingError
+from hydraspeed.launch import fork_server
 from hydraspeed.launch.environment import environment
 from hydraspeed.launch.outcome import JobFailed
 from hydraspeed.stored import SUMMARY, read_stored
@@ -37,6 +38,7 @@ def fit(
         # The ranks must find the modules that the caller does.
         with (
             _own_hydra(),
+            fork_server.lifetime(may_fork=False),
             environment({"PYTHONPATH": os.pathsep.join(str(Path(each).absolute()) for each in sys.path)}),
         ):
             run_hydra(call)

@@ -14,6 +14,7 @@ from hydraspeed.cli import arguments, completion
 from hydraspeed.cli.usage import usage
 from hydraspeed.config.command import Command
 from hydraspeed.errors import ConfigError
+from hydraspeed.launch import fork_server
 from hydraspeed.launch.outcome import JobFailed
 from hydraspeed.tracking.terminal import complain, say
 
@@ -26,10 +27,16 @@ _CHECKPOINT: dict[str, Any] = {
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    words = sys.argv[1:] if words is None else words
+    """Without `words`, this process is the program, and holds nothing of a caller's."""
+    is_the_program, words = words is None, sys.argv[1:] if words is None else words
     if words and words[0] == "exec":
         # The process is the script's from here: its path, its flags, its errors and its exit status.
         return int(import_module("hydraspeed.cli.exec").exec_script(words[1:]))
+    with fork_server.lifetime(may_fork=is_the_program):
+        return _run(words)
+
+
+def _run(words: Sequence[str]) -> int:
     # The console script, like `python -m`, finds the user's tasks in the working directory.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

@@ -40,6 +40,10 @@ class Node:
     def count(self) -> int:
         return len(self.names)
 
+    @property
+    def name(self) -> str:
+        return self.names[self.index]
+
     def gather(
         self, topic: str, value: Any, within_s: float = 2 * ANSWER_S, give_up: Callable[[], object] = bool
     ) -> list[Any]:

@@ -1,27 +1,31 @@
-"""The program of one rank: `python -m hydraspeed.launch.rank_main FOLDER SUPERVISOR_PID`."""
+"""The life of one rank, from the moment at which it is forked."""
 
-import ctypes
 import faulthandler
-import gc
 import io
 import os
 import pickle
 import resource
-import signal
 import sys
 import traceback
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+import torch.distributed as dist
+from threadpoolctl import threadpool_limits
+
+from hydraspeed.comm.process_groups import init_world
+from hydraspeed.launch.fork_server import printed_to
 from hydraspeed.launch.heartbeat import Heartbeat
 from hydraspeed.launch.job import log_path
 from hydraspeed.launch.outcome import Outcome
+from hydraspeed.launch.run_job import run_job
 from hydraspeed.launch.signals import DUMP_STACKS, StopRequest
 from hydraspeed.launch.stacks import start_sampling
-
-_PR_SET_PDEATHSIG = 1
 
 
 class _LogFile(io.FileIO):
@@ -33,8 +37,9 @@ class _LogFile(io.FileIO):
         return len(data)
 
 
-def main(node_folder: Path, supervisor: int) -> None:
-    _die_with(supervisor)
+def main(node_folder: Path, cwd: Path, variables: Mapping[str, str], threads: int) -> None:
+    _become_a_new_process(cwd, variables)
+    _limit_threads(threads)
     rank, heartbeat = int(os.environ["RANK"]), Heartbeat(node_folder, int(os.environ["LOCAL_RANK"]))
     with StopRequest() as stop:
         try:
@@ -49,9 +54,34 @@ def main(node_folder: Path, supervisor: int) -> None:
         os._exit(int(outcome.status == "failed"))
 
 
+def _become_a_new_process(cwd: Path, variables: Mapping[str, str]) -> None:
+    """Shed what a fork hands down and a new interpreter would not have."""
+    os.chdir(cwd)
+    os.environ.update(variables)
+    sys.argv = [__file__]  # The command's words may hold secrets, and W&B would record them.
+    np.random.seed()
+    torch.default_generator.seed()
+    with suppress(OSError):  # When memory runs out, the kernel should take a rank and nothing else.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    with suppress(OSError):  # What `ps` and `top` show, as all ranks have one command line.
+        Path("/proc/self/comm").write_text(f"hydraspeed:{variables['RANK']}")
+
+
+def _limit_threads(threads: int) -> None:
+    """As OMP_NUM_THREADS would have, had it been set before the libraries were loaded."""
+    if "OMP_NUM_THREADS" in os.environ:
+        return
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    if "OPENBLAS_NUM_THREADS" not in os.environ:
+        threadpool_limits(threads, user_api="blas")
+    if "MKL_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(threads, torch.get_num_threads()))
+
+
 def _run(node_folder: Path, rank: int, heartbeat: Heartbeat, stop: StopRequest) -> Outcome:
     with (node_folder / "job").open("rb") as file:
         log = os.open(log_path(pickle.load(file), rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        while_importing = printed_to(2).decode(errors="replace")
         for stream in (1, 2):
             os.dup2(log, stream)
         sys.stdout, sys.stderr = (
@@ -60,6 +90,7 @@ def _run(node_folder: Path, rank: int, heartbeat: Heartbeat, stop: StopRequest) 
             )
             for stream in (1, 2)
         )
+        sys.stderr.write(while_importing)
         faulthandler.enable()
         faulthandler.register(DUMP_STACKS)
         job, needs_gpu = pickle.load(file)
@@ -68,16 +99,6 @@ def _run(node_folder: Path, rank: int, heartbeat: Heartbeat, stop: StopRequest) 
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
     start_sampling(heartbeat, stop)
-    # A sixth of these imports' time would go to collections, which find next to nothing.
-    gc.disable()
-    import torch._dynamo
-    import torch.distributed as dist
-
-    from hydraspeed.comm.process_groups import init_world
-    from hydraspeed.launch.run_job import run_job
-
-    gc.freeze()
-    gc.enable()
     if needs_gpu and not torch.cuda.is_available():
         message = (
             f"This rank was granted a GPU, but PyTorch {torch.__version__} cannot see one. Check the driver and "
@@ -90,17 +111,3 @@ def _run(node_folder: Path, rank: int, heartbeat: Heartbeat, stop: StopRequest) 
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=patience)
     world = init_world(patience, dist.PrefixStore(os.environ["TORCHELASTIC_RUN_ID"] + "/ranks", store))
     return run_job(job, world, heartbeat, stop)
-
-
-def _die_with(supervisor: int) -> None:
-    """Ranks have sessions of their own, so nothing else would end them if the supervisor were killed."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        with suppress(OSError):  # When memory runs out, the kernel should take a rank and nothing else.
-            Path("/proc/self/oom_score_adj").write_text("1000")
-    if os.getppid() != supervisor:
-        os._exit(1)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))

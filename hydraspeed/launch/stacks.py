@@ -7,6 +7,7 @@ import sysconfig
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from hydraspeed.launch.signals import StopRequest
 _SAMPLE_S = 0.1
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PACKAGE = str(Path(__file__).parents[1])
+_FORKED_AT = f"{_PACKAGE}/launch/fork_server.py"
 _COLLECTIVE = re.compile(
     r"/torch/distributed/(distributed_c10d|rendezvous|_functional_collectives)\.py:"
     rf"|^{re.escape(_PACKAGE)}/engine/zero/fsdp/(unit\.py:wait|collectives\.py:_gather)$"
@@ -58,7 +60,8 @@ def working_stack(dump: str) -> list[Frame]:
         ]
         for thread in dump.split("(most recent call first):")[1:]
     ]
-    main = stacks[-1] if stacks else []
+    # The frames outside a rank's own are those of the process that it was forked from.
+    main = list(takewhile(lambda frame: frame.file != _FORKED_AT, stacks[-1])) if stacks else []
     if any(_in_saver(frame, "wait") for frame in main):
         return next((stack for stack in stacks if any(_in_saver(frame, "_save") for frame in stack)), main)
     return main

@@ -1,7 +1,7 @@
 """Runs a job on one node, as often as the job asks. Every node of the job runs this, locally or on SLURM."""
 
-import os
 import tempfile
+import time
 import uuid
 from dataclasses import asdict
 from itertools import count
@@ -11,8 +11,9 @@ from hydraspeed.config.launch import LaunchSettings
 from hydraspeed.disk import LATE_FILE_S
 from hydraspeed.launch.attempt import Attempt
 from hydraspeed.launch.environment import environment
+from hydraspeed.launch.fork_server import ForkServer, ServerLost, server_for
 from hydraspeed.launch.job import Job
-from hydraspeed.launch.node import Node
+from hydraspeed.launch.node import Node, NodeLost
 from hydraspeed.launch.outcome import Outcome, first_cause
 from hydraspeed.launch.signals import StopRequest
 from hydraspeed.tracking.events import Events
@@ -22,15 +23,16 @@ STARTING_S = LATE_FILE_S + 60
 
 
 def supervise(job: Job, launch: LaunchSettings, node: Node, stop: StopRequest) -> Outcome:
-    variables = {
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(_threads_for(node.ranks))),
-        **launch.env,
-    }
-    session = node.gather("session", uuid.uuid4().hex, launch.timeout_s + STARTING_S, lambda: stop.signal)[0]
     for attempt in count():
-        name = f"{session}-{attempt}"
-        with tempfile.TemporaryDirectory(prefix="hydraspeed-") as node_folder, environment(variables):
-            own = Attempt(job, node, name, Path(node_folder), stop, launch.timeout_s).run()
+        try:
+            server = _ready_server(launch, stop)
+            # Only now, so that one node's slow imports do not look like a hang to the others.
+            within_s = launch.timeout_s + STARTING_S
+            name = node.gather(f"attempt/{attempt}", uuid.uuid4().hex, within_s, lambda: stop.signal)[0]
+            with tempfile.TemporaryDirectory(prefix="hydraspeed-") as node_folder, environment(launch.env):
+                own = Attempt(job, node, name, Path(node_folder), stop, launch.timeout_s).run(server)
+        except ServerLost as error:
+            raise NodeLost(f"The ranks on {node.name} could not be started: {error}") from None
         reports = node.gather(f"{name}/outcome", [asdict(own), stop.signal])
         outcome = first_cause(Outcome(**fields) for fields, _ in reports)
         stopping = any(signal for _, signal in reports)
@@ -47,7 +49,12 @@ def supervise(job: Job, launch: LaunchSettings, node: Node, stop: StopRequest) -
     return outcome
 
 
-def _threads_for(ranks: int) -> int:
-    """The node's cores, shared out: ranks that each took them all would spend their time switching."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores))) // ranks)
+def _ready_server(launch: LaunchSettings, stop: StopRequest) -> ForkServer:
+    allowed_s = launch.timeout_s + STARTING_S
+    deadline = time.monotonic() + allowed_s
+    while True:
+        server = server_for(launch.env)
+        if stop.signal or (server.wait_until_ready(0.05) and server.suits(launch.env)):
+            return server
+        if time.monotonic() > deadline:
+            raise ServerLost(f"importing torch has taken more than {allowed_s:g} s")

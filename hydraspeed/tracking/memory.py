@@ -53,8 +53,9 @@ def capacity_mb(device: torch.device, local_ranks: int) -> float:
     )
     if not granted:
         return share
-    supervisor = psutil.Process().parent()
-    return min(share, (granted - (supervisor.memory_info().rss / MB if supervisor else 0)) / local_ranks)
+    # The fork server and the supervisor.
+    above = sum(parent.memory_info().rss for parent in psutil.Process().parents()[:2]) / MB
+    return min(share, (granted - above) / local_ranks)
 
 
 def _free_in_cgroups() -> list[int]:

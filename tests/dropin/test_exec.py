@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests import manual
-from tests.commands import Process, here, run, wait_for
+from tests.commands import COLD, Process, here, run, wait_for
 
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 TRAINING = """
@@ -71,7 +71,7 @@ def test_the_script_is_the_main_module_and_the_real_package_is_not_imported(scri
 )
 def test_a_failure_looks_as_it_does_under_python(script, tmp_path, text):
     ours, pythons = (
-        run("exec", script(text), cwd=tmp_path),
+        run("exec", script(text), program=COLD, cwd=tmp_path),
         run("script.py", program=[sys.executable], cwd=tmp_path),
     )
     assert ours == pythons

@@ -17,7 +17,7 @@ from hydraspeed.launch.job import log_path
 from hydraspeed.launch.node import Node, NodeLost, serve_store
 from hydraspeed.launch.signals import DUMP_STACKS
 from hydraspeed.launch.stacks import describe_line, working_stack
-from tests.commands import TOY, Process, here, summary, wait_for
+from tests.commands import TOY, Process, run, summary, wait_for
 
 RUN = [*TOY, "task._target_=tests.stalling.Stalling", "batch.size=8", "trainer.steps=6", "launch.timeout_s=3"]
 
@@ -25,6 +25,12 @@ RUN = [*TOY, "task._target_=tests.stalling.Stalling", "batch.size=8", "trainer.s
 def stalling(folder, **stalls):
     ways = ",".join(f"{phase}:{how}" for phase, how in stalls.items())
     return [*RUN, f"+task.stalls={{{ways}}}", f"+task.marks={folder}", f"output_dir={folder}/run"]
+
+
+def customized(folder, code):
+    """The override under which the fork server runs `code` as it starts."""
+    (folder / "sitecustomize.py").write_text(f"import os, time\n{code}\n")
+    return f"launch.env.PYTHONPATH='{folder}{os.pathsep}{os.environ['PYTHONPATH']}'"
 
 
 def hang_messages(output):
@@ -43,7 +49,7 @@ def test_a_rank_that_stalls_in_any_phase_is_named_with_its_step_and_line(tmp_pat
         "save": "sleep",
     }
     words = [*stalling(tmp_path, **stalls), "launch.max_restarts=4", "wandb.mode=offline"]
-    outcome = here(*words)
+    outcome = run(*words)
     assert outcome.status == 1
     expected = [
         r"is building the data sets, before step 1, at .*stalling.py:\d+ in stall: `time.sleep\(seconds\)`",
@@ -60,18 +66,21 @@ def test_a_rank_that_stalls_in_any_phase_is_named_with_its_step_and_line(tmp_pat
 
 @pytest.mark.slow
 def test_at_stage_3_the_others_wait_in_a_gather_and_are_not_named(tmp_path):
-    outcome = here(*stalling(tmp_path, block="sleep"), "zero.stage=3", "launch.max_restarts=0")
+    outcome = run(*stalling(tmp_path, block="sleep"), "zero.stage=3", "launch.max_restarts=0")
     assert [rank for rank, _ in hang_messages(outcome.output)] == ["1"]
 
 
 @pytest.mark.slow
 def test_a_rank_that_never_connects_is_named(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os, time\nif os.environ.get('RANK') == '1':\n    import torch.distributed as dist\n"
-        "    dist.new_group = lambda *args, **kwargs: time.sleep(600)\n"
+    path = customized(
+        tmp_path,
+        "import torch.distributed as dist\n"
+        "def late(*args, real=dist.new_group, **kwargs):\n"
+        "    time.sleep(600 * int(os.environ['RANK']))\n"
+        "    return real(*args, **kwargs)\n"
+        "dist.new_group = late",
     )
-    path = f"launch.env.PYTHONPATH='{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}'"
-    outcome = here(*stalling(tmp_path), path, "launch.max_restarts=0")
+    outcome = run(*stalling(tmp_path), path, "launch.max_restarts=0")
     [(rank, text)] = hang_messages(outcome.output)
     assert rank == "1"
     assert text.startswith(
@@ -88,7 +97,7 @@ def test_slow_work_is_no_hang_but_a_loop_in_a_step_is(tmp_path):
         "save": "read",
         "step": "compute",
     }
-    outcome = here(*stalling(tmp_path, **stalls), "+task.stall_s=6", "+task.rank=0").ok()
+    outcome = run(*stalling(tmp_path, **stalls), "+task.stall_s=6", "+task.rank=0").ok()
     [(rank, text)] = hang_messages(outcome.output)
     assert rank == "0"
     assert text.startswith("is in step 5")
@@ -97,10 +106,10 @@ def test_slow_work_is_no_hang_but_a_loop_in_a_step_is(tmp_path):
 
 @pytest.mark.slow
 def test_sigterm_ends_a_save_that_hangs_long_before_the_timeout(tmp_path):
-    with Process(*stalling(tmp_path, save="sleep"), "launch.timeout_s=600") as command:
+    with Process(*stalling(tmp_path, save="sleep"), "launch.timeout_s=6000") as command:
         wait_for((tmp_path / "save").exists)
         command.process.send_signal(signal.SIGTERM)
-        outcome = command.finish(timeout=90)
+        outcome = command.finish()
     assert outcome.status == 143
     assert "rank 1" in outcome.output
     assert summary(tmp_path / "run")["status"] == "stopped"

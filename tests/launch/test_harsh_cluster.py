@@ -43,15 +43,15 @@ def test_a_run_that_is_killed_on_either_host_ends_as_an_unbroken_one(cluster, ra
     words += ["task.seconds=[0.03,0,0]", "launch.max_restarts=4", "launch.timeout_s=8"]
     with from_the_login_node(cluster, "killed", *words) as command:
         # A rank is started again on the same nodes. A node's supervisor takes the whole job with it.
-        for victim, number in [
-            ({"RANK": "1"}, signal.SIGKILL),
-            ({"RANK": "1"}, signal.SIGSTOP),
-            ({"SLURM_PROCID": "1"}, signal.SIGKILL),
-            ({"SLURM_PROCID": "0"}, signal.SIGKILL),
+        for victims, number in [
+            (lambda: [command.rank(1)], signal.SIGKILL),
+            (lambda: [command.rank(1)], signal.SIGSTOP),
+            (lambda: command.offspring(SLURM_PROCID="1"), signal.SIGKILL),
+            (lambda: command.offspring(SLURM_PROCID="0"), signal.SIGKILL),
         ]:
             reached = len(metrics(folder))
             wait_for(lambda reached=reached: len(metrics(folder)) > reached + 20)
-            for process in command.offspring(**victim):
+            for process in victims():
                 # One victim's death may take the next with it.
                 with contextlib.suppress(psutil.NoSuchProcess):
                     if "python" in process.exe():

@@ -8,7 +8,8 @@ import time
 
 import pytest
 
-from tests.commands import TOY, Process, assert_same_run, here, metrics, on, run, summary, wait_for
+from tests.commands import TOY, Process, assert_same_run, metrics, on, run, summary, wait_for
+from tests.launch.test_hangs import customized, stalling
 from tests.tracking.wandb_files import wandb_runs
 
 RUN = [*TOY, "task.dropout=0.2", "trainer.log_every=1", "checkpoint.every=3", "batch.size=8"]
@@ -31,7 +32,7 @@ def test_an_error_on_rank_one_is_shown_once_and_nothing_is_left(tmp_path):
 def test_ctrl_c_saves_and_leaves_nothing(tmp_path):
     with Process(*RUN, "trainer.steps=1000000", "checkpoint.every=null", f"output_dir={tmp_path}") as command:
         wait_for(lambda: len(metrics(tmp_path)) > 3)
-        second = here(*RUN, "trainer.steps=1000000", f"output_dir={tmp_path}")
+        second = run(*RUN, "trainer.steps=1000000", f"output_dir={tmp_path}")
         os.killpg(command.process.pid, signal.SIGINT)
         outcome = command.finish()
     assert (second.status, outcome.status) == (2, 130)
@@ -41,11 +42,16 @@ def test_ctrl_c_saves_and_leaves_nothing(tmp_path):
 
 
 @pytest.mark.slow
-def test_ctrl_c_while_the_ranks_are_starting(tmp_path):
-    with Process(*RUN, f"output_dir={tmp_path}") as command:
-        wait_for(lambda: (tmp_path / "logs" / "rank-1.log").exists())
+@pytest.mark.parametrize("phase", ["imports", "data"])
+def test_ctrl_c_while_the_ranks_are_starting(tmp_path, phase):
+    """Their start never ends, so only the signal can end the command."""
+    words = stalling(tmp_path, data="sleep")
+    if phase == "imports":
+        words.append(customized(tmp_path, f"open('{tmp_path}/imports', 'w'); time.sleep(6000)"))
+    with Process(*words, "launch.timeout_s=6000", "+task.stall_s=6000") as command:
+        wait_for((tmp_path / phase).exists)
         os.killpg(command.process.pid, signal.SIGINT)
-        outcome = command.finish(timeout=10)
+        outcome = command.finish()
     assert outcome.status == 130
     assert "Traceback" not in outcome.output
 
@@ -64,7 +70,7 @@ def test_a_killed_or_hung_rank_restarts_from_the_last_checkpoint(ranks, tmp_path
         "launch.timeout_s=5",
         f"data.workers={int(fault == 'kill_worker')}",
     ]
-    outcome = here(*words, "wandb.mode=offline", f"output_dir={tmp_path}/run").ok()
+    outcome = run(*words, "wandb.mode=offline", f"output_dir={tmp_path}/run").ok()
     assert said in outcome.output
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
     attempts = wandb_runs(tmp_path / "run")
@@ -77,7 +83,7 @@ def test_a_killed_or_hung_rank_restarts_from_the_last_checkpoint(ranks, tmp_path
 @pytest.mark.slow
 def test_restarts_are_limited_and_the_environment_reaches_the_ranks(tmp_path):
     words = [*RUN, "task.fault=SIGKILL", "launch.max_restarts=1", "launch.ranks_per_node=1"]
-    outcome = here(*words, "launch.env.PYTHONVERBOSE=1", f"output_dir={tmp_path}")
+    outcome = run(*words, "launch.env.PYTHONVERBOSE=1", f"output_dir={tmp_path}")
     assert outcome.status == 1
     assert outcome.output.count("Restarting") == 1
     assert "import 'torch'" in (tmp_path / "logs" / "rank-0.log").read_text()
@@ -103,7 +109,7 @@ def test_out_of_memory_under_auto_goes_on_with_a_smaller_mbs(ranks, tmp_path):
     words += ["task.fault=oom", f"+task.when={{rank:1,from_pass:10,from_size:4,armed:{tmp_path}/armed}}"]
     on(ranks(2), *words, "trainer.steps=1", f"output_dir={tmp_path}/tuning").ok()
     (tmp_path / "armed").touch()
-    outcome = here(*words, f"output_dir={tmp_path}/run").ok()
+    outcome = run(*words, f"output_dir={tmp_path}/run").ok()
     assert "Going on with batch.mbs=2" in outcome.output
     assert (summary(tmp_path / "run")["mbs"], summary(tmp_path / "run")["batch_size"]) == (2, 8)
     assert [line["step"] for line in metrics(tmp_path / "run")] == list(range(1, 21))
@@ -149,7 +155,7 @@ def test_sigkill_at_random_moments_changes_no_bit(ranks, tmp_path, kills=10):
         with Process(*words) as command:
             wait_for(lambda reached=reached: len(metrics(folder)) > reached)
             time.sleep(chance.uniform(0, 0.3))
-            victim = command.offspring(RANK=chance.choice("01"))[0] if kill % 2 else command.process
+            victim = command.rank(chance.choice("01")) if kill % 2 else command.process
             victim.kill()
             assert command.finish().status in (1, -signal.SIGKILL)
     on(ranks(2), *words).ok()

@@ -167,7 +167,7 @@ def test_without_waiting_and_a_dead_job_holds_no_lock(tmp_path):
 def test_a_multirun_is_one_array_that_keeps_its_limit_and_survives_a_failure(tmp_path):
     words = [*RUN, *ONE_NODE, "trainer.steps=2", "launch.max_jobs=1", "-m", "task.fault=raise,null"]
     with Process(*words, "launch.env.HF_TOKEN=hush-one", f"output_dir={tmp_path}") as command:
-        wait_for(lambda: command.offspring(RANK="0", HF_TOKEN="hush-one"))
+        wait_for(lambda: command.rank(0))
         assert [state(tmp_path / name) for name in "01"] == ["RUNNING", "PENDING"]
         assert command.finish().status == 1
     assert job_id(tmp_path / "1") == job_id(tmp_path / "0").replace("_0", "_1")

@@ -10,6 +10,7 @@ from hydraspeed.config.launch import SlurmSettings
 from hydraspeed.disk import comes_true, exists_now
 from hydraspeed.files import read_json, write_json
 from hydraspeed.launch.environment import environment
+from hydraspeed.launch.fork_server import lifetime, server_for
 from hydraspeed.launch.job import Job
 from hydraspeed.launch.outcome import Outcome
 from hydraspeed.launch.signals import TIME_LIMIT, StopRequest
@@ -26,7 +27,9 @@ def run_node(payload: bytes) -> None:
     # In place of submitit's handlers, which ignore SIGTERM and requeue before anything is saved.
     with StopRequest() as stop:
         job, settings = unpack(payload)
-        status = _run(job, settings, stop)
+        with lifetime(may_fork=True), environment({} if settings.gpus else {"CUDA_VISIBLE_DEVICES": ""}):
+            server_for(settings.env)
+            status = _run(job, settings, stop)
         sys.stdout.flush()
         # No clean-up: it would wait for threads that wait for a lost node.
         os._exit(status)
@@ -78,8 +81,7 @@ def _supervise(job: Job, settings: SlurmSettings, files: JobFiles, stop: StopReq
             )
         store = reach_store(slurm.hostnames[0], found["addresses"], found["port"])
     node = Node(slurm.global_rank, slurm.hostnames, settings.ranks, settings.gpus > 0, store)
-    with environment({} if settings.gpus else {"CUDA_VISIBLE_DEVICES": ""}):
-        return supervise(job, settings, node, stop)
+    return supervise(job, settings, node, stop)
 
 
 def _requeue(job: Job, files: JobFiles, job_id: str, outcome: Outcome, advanced: bool) -> Outcome:
