@@ -2,17 +2,21 @@ PYTHON ?= python3
 JOBS ?= 2
 BIN := .venv/bin
 
-.PHONY: run test test-slow compiled lint bench gpu-check
+.PHONY: run test test-slow test-full compiled lint bench gpu-check
 
 run: .venv/.ready
 	$(BIN)/python -m hydraspeed train comm=fp16 $(ARGS)
 
 test: compiled
-	$(BIN)/python -m pytest -m "not slow" -n $(JOBS) --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -m "not slow and not full" -n $(JOBS) --dist worksteal $(ARGS)
 
 # A file stays in one process, since its tests may share a cluster or an install.
 test-slow: compiled
-	$(BIN)/python -m pytest -m slow -n $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -m "slow and not full" -n $(JOBS) --dist loadfile $(ARGS)
+
+# Every test, with the exhaustive ones that CI leaves out. Run it after work on the engine or the launcher.
+test-full: compiled
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 # Where Python may not write its caches, each of the tests' many processes would compile the package anew.
 compiled: .venv/.ready

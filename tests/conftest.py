@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 import torch
 
+from tests.covering import mark_the_rest
 from tests.ranks import Ranks
 
 hypothesis.settings.register_profile(
@@ -46,6 +47,11 @@ def pytest_sessionstart():
     # Under nohup, the commands that tests hang up on would inherit the ignoring. A handler is not inherited.
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m and -k leave any out.
+def pytest_collection_modifyitems(items):
+    mark_the_rest(items)
 
 
 def pytest_collection_finish():
