@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from hydraspeed.comm.exchange import AsyncExchange
 from hydraspeed.config.engine import EngineSettings
+from hydraspeed.engine.model.aliases import overlapping
 from hydraspeed.engine.optim.kernels import step_scaled
 from hydraspeed.engine.optim.masters import Masters, ShardMasters
 from hydraspeed.engine.optim.partial import PartialSteps
@@ -95,6 +96,7 @@ class ShardedOptimizer:
             self.inner.state.spread_scalars()
         self._masters.load(sharded)
         whole = [entry for entry in held if entry.shards is None and entry.has_masters]
+        _require_untied(whole)
         for entry in whole:
             entry.masters[0].tensor.grad = _gradient_on(entry)
         with self._holding(self._updated) if self.has_masters else nullcontext():
@@ -197,6 +199,19 @@ class ShardedOptimizer:
             # By position, since load_state_dict makes new groups.
             for group, own_lists in zip(self.inner.param_groups, before, strict=True):
                 group.update(own_lists)
+
+
+def _require_untied(entries: Sequence[Entry]) -> None:
+    """Each has a master of its own, so one's update would undo the other's."""
+    # Every step pays for this, and storages are far quicker to compare than ranges.
+    if len({entry.parameter.untyped_storage().data_ptr() for entry in entries}) == len(entries):
+        return
+    if tied := overlapping(entry.parameter for entry in entries):
+        raise TrainingError(
+            f"The parameter {min(entry.name for entry in entries if entry.parameter in tied)} has been tied to "
+            "another since initialize(), which its master cannot follow. Do that before initialize(), or turn "
+            "half_weights off."
+        )
 
 
 def _gradient_on(entry: Entry) -> Tensor | None:
