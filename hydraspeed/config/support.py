@@ -10,7 +10,9 @@ from hydraspeed.errors import ConfigError
 AXES: dict[str, tuple[Any, ...]] = {
     "zero.stage": (0, 1, 2, 3),
     "zero.offload": (None, "cpu"),
+    "zero.overlap": (False, True),
     "precision": ("fp32", "bf16", "fp16"),
+    "half_weights": (False, True),
     "comm.dtype": ("fp32", "fp16", "bf16", "int8"),
     "comm.algorithm": ("scaled", "allreduce"),
     "backward.retain_graph": (False, True),

@@ -24,34 +24,43 @@ every_stage = pytest.mark.parametrize("stage", STAGES)
 
 
 def as_config(combination):
-    zero = {"stage": combination["zero.stage"]}
+    zero = {"stage": combination["zero.stage"], "overlap_gather": combination["zero.overlap"]}
     if combination["zero.offload"]:
         zero["offload_optimizer"] = {"device": "cpu"}
     config = {"zero_optimization": zero, "communication_algorithm": combination["comm.algorithm"]}
     config |= {"bf16": {"enabled": combination["precision"] == "bf16"}}
     config |= {"fp16": {"enabled": combination["precision"] == "fp16", "initial_scale_power": 8}}
-    return config | {"communication_data_type": combination["comm.dtype"]}
+    return config | {
+        "communication_data_type": combination["comm.dtype"],
+        "half_weights": combination["half_weights"],
+    }
 
 
-def as_case(combination):
-    """The quick tests take the harder half of two axes, and the slow ones the rest."""
-    is_quick = combination["backward.retain_graph"] and combination["comm.algorithm"] == "scaled"
-    name = "-".join(map(str, combination.values()))
-    return pytest.param(combination, id=name, marks=[] if is_quick else [pytest.mark.slow])
+def is_refused(combination):
+    return any(refusal.applies(combination) for refusal in REFUSALS)
 
 
-@pytest.mark.parametrize("combination", [as_case(each) for each in combinations()])
-def test_every_combination_gives_the_oracle_or_is_refused(ranks, combination):
+def each_combination(refused):
+    chosen = [each for each in combinations() if is_refused(each) == refused]
+    return pytest.mark.parametrize("combination", chosen, ids=lambda each: "-".join(map(str, each.values())))
+
+
+@pytest.mark.covering(3)
+@each_combination(refused=False)
+def test_every_combination_gives_the_oracle(ranks, combination):
     config, script = as_config(combination), retained if combination["backward.retain_graph"] else summed
-    if any(refusal.applies(combination) for refusal in REFUSALS):
-        outcome = here(*(f"{key}={json.dumps(value)}" for key, value in combination.items()))
-        assert outcome.status == 2
-        assert any(refusal.reason in outcome.output for refusal in REFUSALS)
-        return
     types = {combination["precision"], combination["comm.dtype"]}
     tolerance = 2e-6 if types == {"fp32"} else 2e-4 if types <= {"fp32", "fp16"} else 2e-3
     state = assert_like_oracle(ranks(2), script, gas=2, steps=2, tolerance=tolerance, **config)
     assert {value.dtype for value in state.values()} == {torch.float32}
+
+
+@pytest.mark.covering(2)
+@each_combination(refused=True)
+def test_the_other_combinations_are_refused_with_the_reason(combination):
+    outcome = here(*(f"{key}={json.dumps(value)}" for key, value in combination.items()))
+    assert outcome.status == 2
+    assert any(refusal.reason in outcome.output for refusal in REFUSALS if refusal.applies(combination))
 
 
 def test_the_docs_list_every_refusal():
