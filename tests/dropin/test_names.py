@@ -18,7 +18,7 @@ from hydraspeed.dropin.imports.finder import Module
 from hydraspeed.dropin.imports.names import NAMES
 from hydraspeed.engine.optim.probe import is_elementwise
 from hydraspeed.errors import CheckpointError, ConfigError
-from tests.engine.cases import Deep, Loop, case
+from tests.engine.cases import NO_MASTER, Deep, Loop, case
 from tests.engine.oracle import STAGES, assert_like_oracle, build, inputs
 from tests.engine.test_drop_in import MEASURED, SGD
 
@@ -282,7 +282,7 @@ def as_under_exec():
         yield
 
 
-@case(nets=[Deep])
+@case(nets=[Deep], with_half=NO_MASTER)
 def test_under_exec_a_save_in_mid_step_warns_and_the_step_goes_on(loop, model):
     model.b.requires_grad_(False)
     with as_under_exec():

@@ -46,7 +46,7 @@ def test_one_ranks_edits_reach_all(loop, model):
     return weights
 
 
-@case()
+@case(with_half={"tolerance": 4e-3})
 def test_one_rank_reads_and_saves_alone(loop, model):
     early = list(model.parameters())
     loop.start(model).train(1)

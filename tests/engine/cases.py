@@ -1,6 +1,7 @@
 """Small scripts that run once on plain PyTorch with the whole batch, and then through the engine in each mode."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -10,9 +11,15 @@ from torch.nn.functional import mse_loss
 
 import hydraspeed
 from hydraspeed.errors import ConfigError, TrainingError
+from tests.covering import cover
 from tests.engine.oracle import zero_config
 
 MODES = (0, 1, 2, "2+offload", 3)
+# What else is on. Half weights are fp16, whose rounding stays far below an update, so that fp32 is their oracle.
+EXTRAS = ("exact", "overlap", "half+overlap")
+HALF = {"fp16": {"enabled": True, "loss_scale": 1}, "half_weights": True, "communication_data_type": "fp32"}
+HALF_TOLERANCE = 1e-3
+NO_MASTER = {"refused": [3], "match": "no fp32 master"}
 X, Y = torch.randn(2, 12, 20, generator=torch.Generator().manual_seed(1))
 # Each case's check, modes and models, for test_cuda.py to run them again on a GPU.
 CASES = {}
@@ -58,8 +65,8 @@ class Deep(nn.Module):
 class Loop:
     """A training loop on plain PyTorch (mode None) or on hydraspeed."""
 
-    def __init__(self, mode, folder=None):
-        self.mode, self.folder, self.is_plain = mode, folder, mode is None
+    def __init__(self, mode, folder=None, extras="exact"):
+        self.mode, self.folder, self.is_plain, self.extras = mode, folder, mode is None, extras
         self.whole, targets = X.to(torch.get_default_device()), Y.to(torch.get_default_device())
         ranks, rank = (1, 0) if self.is_plain else (dist.get_world_size(), dist.get_rank())
         self.x, self.y = self.whole.chunk(ranks)[rank], targets.chunk(ranks)[rank]
@@ -68,7 +75,9 @@ class Loop:
         self.model, self.optimizer = model, optimizer or torch.optim.SGD(model.parameters(), 0.5)
         self.gas, self.micro_steps = gas, 0
         if not self.is_plain:
-            config |= {"zero_optimization": zero_config(self.mode), "gradient_accumulation_steps": gas}
+            zero = zero_config(self.mode) | {"overlap_gather": "overlap" in self.extras}
+            config = (HALF if "half" in self.extras else {}) | config
+            config |= {"zero_optimization": zero, "gradient_accumulation_steps": gas}
             config |= {"gradient_clipping": 0, "reduce_bucket_mb": 0.002}
             self.engine = hydraspeed.initialize(model=model, optimizer=self.optimizer, config=config)[0]
         return self
@@ -90,12 +99,13 @@ class Loop:
         return (self.micro_steps + 1) % self.gas == 0
 
     def step(self):
-        if not self.is_plain:
-            self.engine.step()
-        elif self.at_boundary:
-            self.optimizer.step()
-            self.model.zero_grad()
-            self.optimizer.zero_grad()
+        with torch.autocast(self.x.device.type, enabled=False):
+            if not self.is_plain:
+                self.engine.step()
+            elif self.at_boundary:
+                self.optimizer.step()
+                self.model.zero_grad()
+                self.optimizer.zero_grad()
         self.micro_steps += 1
 
     def weights(self):
@@ -110,34 +120,61 @@ class Loop:
         return self.weights()
 
 
-def case(refused=None, match=None, modes=MODES, nets=(Net, Deep), tolerance=1e-5):
-    """Makes a script a test: it gives plain PyTorch's tensors in each mode, but in the `refused` ones an error."""
+def case(refused=(), match=None, modes=MODES, nets=(Net, Deep), tolerance=1e-5, with_half=()):
+    """Makes a script a test: it gives plain PyTorch's tensors in each mode, but in the `refused` ones an error.
+
+    `with_half` has other values of `refused`, `match` and `tolerance` for half weights. None: they do not apply.
+    """
+    exact = {"refused": refused, "match": match, "tolerance": tolerance}
+    half = exact | {"tolerance": HALF_TOLERANCE} | dict(with_half or ())
+    all_extras = [each for each in EXTRAS if with_half is not None or "half" not in each]
 
     def decorate(script):
-        def result(mode, net, folder):
+        def result(mode, net, folder, extras):
             torch.manual_seed(0)
-            return dict(script(Loop(mode, folder), net()) or {})
+            # The scripts call their models directly, and only the engine's own call would bring autocast.
+            device = torch.get_default_device().type
+            with torch.autocast(device, torch.float16, enabled="half" in extras, cache_enabled=False):
+                return dict(script(Loop(mode, folder, extras), net()) or {})
 
-        def check(mode, net, folder):
-            if mode in (refused or ()):
-                with pytest.raises((ConfigError, TrainingError), match=match):
-                    result(mode, net, folder)
+        def check(mode, net, folder, extras="exact"):
+            is_half = "half" in extras
+            wanted = half if is_half else exact
+            if mode in wanted["refused"]:
+                with pytest.raises((ConfigError, TrainingError), match=wanted["match"]):
+                    result(mode, net, folder, extras)
                 return
-            expected, got = result(None, net, folder), result(mode, net, folder)
+            expected, got = result(None, net, folder, extras), result(mode, net, folder, extras)
             assert expected
-            torch.testing.assert_close(got, expected, rtol=0, atol=tolerance, check_device=False)
+            bounds = {"atol": wanted["tolerance"], "rtol": HALF_TOLERANCE * is_half}
+            torch.testing.assert_close(got, expected, **bounds, check_device=False, check_dtype=not is_half)
 
         CASES[script.__name__] = check, modes, nets
 
-        @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
-        # On a CPU, offloading changes next to nothing, so the slow tests take it.
-        @pytest.mark.parametrize(
-            "mode", [pytest.param(each, marks=[pytest.mark.slow] * ("+" in str(each))) for each in modes]
-        )
-        def test(ranks, tmp_path, mode, size):
+        @pytest.mark.parametrize(("mode", "size", "extras"), [*_ways(script.__name__, modes, all_extras)])
+        def test(ranks, tmp_path, mode, size, extras):
             for net in nets:
-                ranks(size).run(check, mode, net, tmp_path)
+                ranks(size).run(check, mode, net, tmp_path, extras)
 
         return test
 
     return decorate
+
+
+def _ways(name, modes, all_extras):
+    """CI takes each mode once in fp32, where the bound is tight, and two modes with half weights."""
+    ways = [
+        {"mode": mode, "size": size, "extras": extras}
+        for mode in modes
+        for size in (2, 3)
+        for extras in all_extras
+    ]
+    halves = [way for way in ways if "half" in way["extras"] and way["size"] == 2]
+    exact = [way for way in ways if "half" not in way["extras"]]
+    kept = [exact[number] for number in cover(exact, 1, name)]
+    kept += random.Random(name).sample(halves, min(2, len(halves)))
+    for way in ways:
+        # On a CPU, offloading changes next to nothing.
+        is_slow = way["size"] == 3 or way["mode"] == "2+offload" or way in halves
+        marks = [pytest.mark.slow] * is_slow + [pytest.mark.full] * (way not in kept)
+        yield pytest.param(*way.values(), marks=marks)

@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import logsigmoid
 
-from tests.engine.cases import case
+from tests.engine.cases import NO_MASTER, case
 
 
 def llama():
@@ -41,7 +41,7 @@ def test_dpo_with_the_adapter_off_for_the_reference(loop, model):
     return start(loop, model).train(2, loss)
 
 
-@case(nets=[llama])
+@case(nets=[llama], with_half=NO_MASTER | {"tolerance": 1e-2})
 def test_adapters_that_take_turns_under_checkpointing(loop, model):
     start(loop, model.train())
     for adapter, reentrant in (("default", True), ("second", False), ("default", False)):
@@ -51,7 +51,7 @@ def test_adapters_that_take_turns_under_checkpointing(loop, model):
     return loop.weights()
 
 
-@case(nets=[llama])
+@case(nets=[llama], with_half={"tolerance": 1e-2})
 def test_generating_and_merging_between_steps(loop, model):
     start(loop, model).train(1, lambda: -log_probabilities(model, loop.x).mean())
     with torch.inference_mode():

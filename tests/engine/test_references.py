@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import mse_loss
 
-from tests.engine.cases import MODES, Net, case
+from tests.engine.cases import MODES, NO_MASTER, Net, case
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def test_frozen_at_first(loop, net):
     return loop.train()
 
 
-@case()
+@case(with_half=NO_MASTER)
 def test_unfrozen_layer_by_layer(loop, net):
     loop.start(net.requires_grad_(False), torch.optim.Adam(net.parameters(), 0.01, eps=1e-3), gas=2)
     for parameter in reversed(list(net.parameters())[-5:]):
@@ -52,7 +52,7 @@ def test_unfrozen_layer_by_layer(loop, net):
     return loop.weights()
 
 
-@case()
+@case(with_half=NO_MASTER)
 def test_frozen_again_before_the_step(loop, net):
     net.a.requires_grad_(False)
 
@@ -96,7 +96,8 @@ def test_early_references(loop, net):
     return {name: parameter.detach() * 1 for name, parameter in held.items()}
 
 
-@case(modes=MODES[:4])
+# Half weights have new memory, and initialize() warns of a view of the old.
+@case(modes=MODES[:4], with_half=None)
 def test_early_views(loop, net):
     held = net.state_dict()
     loop.start(net).train()
@@ -157,14 +158,20 @@ def test_tied_by_data(loop, net):
     return loop.start(net).train()
 
 
-@case(modes=MODES[:4], refused=MODES[1:4], match="weight has been tied", nets=[Net])
+@case(
+    modes=MODES[:4],
+    refused=MODES[1:4],
+    match="weight has been tied",
+    nets=[Net],
+    with_half={"refused": MODES},
+)
 def test_tied_by_data_later(loop, net):
     loop.start(net).train(1)
     net.b.weight.data = net.a.weight.data.t()
     return loop.train()
 
 
-@case(modes=MODES[:4])
+@case(modes=MODES[:4], with_half={"refused": MODES, "match": "converted since"})
 def test_converted_and_converted_back(loop, net):
     loop.start(net, gas=2).train(1)
     net.double().float()

@@ -90,7 +90,7 @@ def test_edits_through_views_and_replaces(loop, net):
     def edit():
         net.a.weight.grad[:3].zero_()
         net.a.weight.grad.data[5] = 0.1
-        net.b.weight.grad = net.b.weight.grad.sign() * 0.01
+        net.b.weight.grad = (100 * net.b.weight.grad).tanh() * 0.01
         net.b.bias.grad.data = net.b.bias.grad.detach_().data.clamp(-0.01, 0.01)
 
     return loop.start(net).train(then=edit)
@@ -172,7 +172,7 @@ def test_edits_on_the_strength_of_a_local_reading(loop, net):
     return loop.start(net, gas=2).train(then=lambda: net.a.weight.grad.div_(net.a.weight.grad.norm() * 10))
 
 
-@case(refused=[3], match="cannot be copied.*weight|gain")
+@case(refused=[3], match="cannot be copied.*weight|gain", with_half={"tolerance": 4e-3})
 def test_a_copy_of_the_model_has_its_own_gradients(loop, net):
     twin = copy.deepcopy(loop.start(net).model)
     loop.train(then=twin.zero_grad)

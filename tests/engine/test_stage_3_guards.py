@@ -12,7 +12,7 @@ from torch import nn
 
 from hydraspeed.engine.zero.fsdp import lockstep, whole_access
 from hydraspeed.errors import TrainingError
-from tests.engine.cases import Block, Deep, Loop, case
+from tests.engine.cases import MODES, Block, Deep, Loop, case
 
 
 class UsesJacobian(Block):
@@ -63,7 +63,7 @@ def test_function_transforms_inside_a_block(loop, net):
     return loop.start(net).train()
 
 
-@case()
+@case(with_half={"refused": MODES, "match": "converted since|cannot become"})
 def test_ordinary_uses_of_parameters_between_steps(loop, net):
     average = copy.deepcopy(net)
     loop.start(net).model.to(loop.x.device).float()
