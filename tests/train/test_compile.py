@@ -1,26 +1,33 @@
 """compile=true computes what the plain model does. The compiler's first run takes most of a minute."""
 
 import pytest
+import torch
 
-from tests.commands import here, on
+from tests.commands import on, run
 from tests.engine.oracle import STAGES
+from tests.stalling import stall
+from tests.toy import Toy
 from tests.train.test_accumulation import PLAIN, assert_matches, oracle
 
 pytestmark = pytest.mark.slow
 COMPILED = [*PLAIN, "compile=true", "batch.size=7", "batch.mbs=2", "backward=retain_graph"]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def launched(tmp_path_factory):
-    """Goes first, and leaves the compiler's cache warm for the rest."""
-    folder = tmp_path_factory.mktemp("compiled")
-    return folder, here(*COMPILED, "launch.timeout_s=4", f"output_dir={folder}")
+class CompilesLate(Toy):
+    """In a later step, where only a beat counts as progress, with a compiler that outlasts the timeout."""
+
+    def losses(self, model, batch):
+        if self.passes == 4 and model.training:
+            torch.compile(lambda x: x + 1, backend=lambda graph, _: stall("compute", 5) or graph)(
+                torch.ones(1)
+            )
+        return super().losses(model, batch)
 
 
-def test_compiling_is_no_hang(launched):
-    folder, outcome = launched
-    assert "hung" not in outcome.ok().output
-    assert_matches(folder, oracle(7))
+def test_compiling_is_no_hang(tmp_path):
+    words = [*PLAIN, f"task._target_={__name__}.CompilesLate", "batch.size=8", "batch.mbs=2"]
+    run(*words, "launch.timeout_s=3", "launch.max_restarts=0", f"output_dir={tmp_path}").ok()
+    assert_matches(tmp_path, oracle(8))
 
 
 @pytest.mark.parametrize(
