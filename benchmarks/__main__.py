@@ -9,6 +9,7 @@ NAMES = (
     "wire_bytes",
     "memory",
     "launches",
+    "start_up",
     "parity",
     "autotune",
     "plan",

@@ -1,7 +1,10 @@
-"""Tasks for the benchmarks of the tuner, `plan` and `verify`."""
+"""Tasks for the benchmarks of start-up, the tuner, `plan` and `verify`."""
 
+import os
+import signal
 import time
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -19,6 +22,19 @@ class Small:
 
     def losses(self, model: nn.Module, batch: list[torch.Tensor]) -> dict[str, torch.Tensor]:
         return {"error": (model(batch[0]) - batch[0]).square().sum()}
+
+
+class Killed(Small):
+    """The last rank dies in its first pass, in the first `times` attempts. They are counted in the working folder."""
+
+    def __init__(self, times: int) -> None:
+        self.times = times
+
+    def losses(self, model: nn.Module, batch: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        if os.environ["RANK"] == "1" and (deaths := len(list(Path().glob("death-*")))) < self.times:
+            Path(f"death-{deaths}").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().losses(model, batch)
 
 
 class Crowded(Small):
