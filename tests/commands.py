@@ -40,8 +40,15 @@ class Outcome:
         return shlex.split(lines[number])[3:]
 
 
+def _note_in_history(words):
+    """In a file, which the ranks can reach too."""
+    with Path(os.environ.get("HYDRASPEED_TEST_HISTORY", os.devnull)).open("a", errors="replace") as file:
+        print(*words, file=file)
+
+
 def here(*words):
     """In this process. A command that launches ranks is quicker with `run`."""
+    _note_in_history(words)
     output = io.StringIO()
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         status = main([str(word) for word in words])
@@ -62,6 +69,7 @@ class Process:
     """
 
     def __init__(self, *words, cwd=None, program=None, env=None):
+        _note_in_history(words)
         words, self._mark = list(map(str, words)), secrets.randbits(60)
         self._output = tempfile.NamedTemporaryFile("r")  # noqa: SIM115 (`__exit__` closes it)
         variables = os.environ | {"HYDRASPEED_TEST_MARK": str(self._mark)} | (env or {})

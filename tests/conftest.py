@@ -25,6 +25,7 @@ def _sandbox(tmp_path_factory):
             patch.delenv(name)
         for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "XDG_CACHE_HOME"):
             patch.setenv(name, str(home / name))
+        patch.setenv("HYDRASPEED_TEST_HISTORY", str(home / "history"))
         patch.setenv("NETRC", str(home / "netrc"))
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("WANDB_MODE", "disabled")
@@ -39,6 +40,21 @@ def ranks(_sandbox):
     yield lambda size, per_node=None: groups.setdefault((size, per_node), Ranks(size, per_node))
     for group in groups.values():
         group.close()
+
+
+@pytest.fixture
+def manuals_lines(request):
+    """The lines that `manual.ELSEWHERE` leaves to this test, which fails unless it runs them all."""
+    from tests import manual
+
+    lines, history = (
+        manual.left_to(request.node.nodeid.removeprefix("tests/")),
+        Path(os.environ["HYDRASPEED_TEST_HISTORY"]),
+    )
+    history.write_text("")
+    yield lines
+    assert lines
+    assert not manual.not_run(lines, history.read_text())
 
 
 def pytest_sessionstart():

@@ -29,9 +29,29 @@ def arguments(line):
     return match and shlex.split(match[1], comments=True)
 
 
-def mentioning(word):
-    """The distinct hydraspeed commands that have `word` in them."""
-    found = (arguments(line) for lines in COMMANDS.values() for line in lines if word in line)
-    commands = list(map(list, dict.fromkeys(map(tuple, filter(None, found)))))
-    assert commands, f"The manual has no command with {word}."
-    return commands
+# The commands that test_manual.py leaves to a test that has what they need: by page, and by a pattern in the line.
+ELSEWHERE = {
+    "launch/test_slurm.py::test_the_manuals_command_on_the_nodes_that_there_are": ("", "train launch=slurm"),
+    "dropin/test_exec.py::test_the_manuals_commands_train_on_two_ranks": ("", "hydraspeed exec"),
+    "tasks/test_hf_lm.py::test_the_manuals_commands_train_and_export_distilgpt2": ("", "hf_lm|my_model"),
+    "tasks/test_lora.py::test_the_readmes_commands_train_and_export": ("README.md", "tuned"),
+    "tasks/test_lora.py::test_the_manuals_page_leads_to_a_model_that_answers": ("chat.md", "hydraspeed "),
+    "tasks/test_pretraining.py::test_the_manuals_page_leads_from_shards_to_a_model": (
+        "pretraining.md",
+        "hydraspeed ",
+    ),
+    "test_installed.py::test_optuna_tunes_the_learning_rate": ("", "sweeper=optuna"),
+    "test_examples.py::test_the_walk_through": ("experiments.md", "hydraspeed "),
+    "cli/test_completion.py::test_the_manuals_line_makes_bash_complete": ("", "-sc install"),
+}
+
+
+def left_to(test, page=""):
+    only, pattern = ELSEWHERE[test]
+    pages = [each for each in COMMANDS if only in ("", each) and page in ("", each)]
+    return [line for each in pages for line in COMMANDS[each] if re.search(pattern, line)]
+
+
+def not_run(lines, history):
+    """A test may add words to a command, to make it smaller."""
+    return [line for line in lines if " ".join(arguments(line) or [line]) not in history]

@@ -40,11 +40,9 @@ EXPERIMENT = ROOT / "examples" / "experiment"
 
 
 @pytest.mark.slow
-def test_the_walk_through(tmp_path):
+def test_the_walk_through(tmp_path, manuals_lines):
     folder = shutil.copytree(EXPERIMENT, tmp_path / "experiment")
-    outputs = [
-        run(*manual.arguments(line), cwd=folder).ok().output for line in manual.COMMANDS["experiments.md"][1:]
-    ]
+    outputs = [run(*manual.arguments(line), cwd=folder).ok().output for line in manuals_lines]
     first, test = summary(folder / "first"), json.loads((folder / "first" / "eval" / "test.json").read_text())
     assert (first["ended_by"], test["step"]) == ("patience", first["best_step"])
     assert test["test/macro_f1"] > 0.8

@@ -123,9 +123,9 @@ def test_from_a_git_url(installed, repository, tmp_path):
     installed.hydraspeed("--multirun", "autotune=grid", *SMALL, cwd=tmp_path).ok()
 
 
-def test_optuna_tunes_the_learning_rate(installed, tmp_path):
+def test_optuna_tunes_the_learning_rate(installed, tmp_path, manuals_lines):
     installed.pip("install", "--constraint", ROOT / "constraints.txt", "hydra-optuna-sweeper==1.3.0")
-    [words] = manual.mentioning("sweeper=optuna")
+    [words] = map(manual.arguments, manuals_lines)
     few = ["hydra.sweeper.n_trials=2", "launch.ranks_per_node=1", "wandb.mode=disabled"]
     outcome = installed.hydraspeed(*words, *SMALL, *few, "output_dir=search", cwd=tmp_path).ok()
     losses = [summary(tmp_path / "search" / job)["val_loss"] for job in "01"]

@@ -1,11 +1,13 @@
 """The manual's commands run, its examples compute what they say, and its lists match the product."""
 
 import contextlib
+import inspect
 import json
 import re
 import shlex
 import shutil
 import tomllib
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -23,21 +25,6 @@ from hydraspeed.stored import flatten
 from tests import manual
 from tests.commands import ROOT, TOY, here, on, summary
 
-# What these need, other tests have: they take the commands from the manual too.
-ELSEWHERE = {
-    "train launch=slurm": "launch/test_slurm.py",
-    "hydraspeed exec": "dropin/test_exec.py",
-    "hf_lm": "tasks/test_hf_lm.py",
-    "my_model": "tasks/test_hf_lm.py",
-    "sweeper=optuna": "test_installed.py",
-    "experiment=classifier": "test_examples.py",
-    "experiment=chat": "tasks/test_lora.py",
-    "experiment=pretrain": "tasks/test_pretraining.py",
-    " cooled ": "tasks/test_pretraining.py",
-    " tuned ": "tasks/test_lora.py",
-    " first ": "test_examples.py",
-    "-sc install": "cli/test_completion.py",
-}
 SHORT = ["trainer.steps=2", "trainer.eval_samples=2"]
 
 
@@ -75,12 +62,11 @@ def require_target_or_extra(words):
 @pytest.mark.parametrize("page", [page for page, lines in manual.COMMANDS.items() if lines])
 def test_the_commands_of_a_page_run_in_turn(page, project, ranks, tmp_path):
     folder = project
-    for number, line in enumerate(manual.COMMANDS[page]):
+    elsewhere = {line for test in manual.ELSEWHERE for line in manual.left_to(test, page)}
+    for number, line in enumerate(line for line in manual.COMMANDS[page] if line not in elsewhere):
         line, _, target = line.partition(" > ")
         shell, words = shlex.split(line, comments=True), manual.arguments(line)
-        if word := next((word for word in ELSEWHERE if word in line), None):
-            assert "manual." in (ROOT / "tests" / ELSEWHERE[word]).read_text()
-        elif shell[0] == "cd":
+        if shell[0] == "cd":
             folder /= shell[1]
         elif shell[:2] == ["mkdir", "-p"]:
             (folder / shell[2]).mkdir(parents=True, exist_ok=True)
@@ -98,6 +84,14 @@ def test_the_commands_of_a_page_run_in_turn(page, project, ranks, tmp_path):
             outcome, _ = ranks(2).run(here_in, folder, *words, *SHORT, *smaller, f"output_dir={results}")
             outcome.ok()
             assert summary(results / "0" if "optim.lr=" in line else results)["status"] == "done"
+
+
+@pytest.mark.parametrize("test", manual.ELSEWHERE)
+def test_a_test_that_commands_are_left_to_takes_them(test):
+    path, _, name = test.partition("::")
+    function = getattr(import_module(f"tests.{path.removesuffix('.py').replace('/', '.')}"), name)
+    assert "manuals_lines" in inspect.signature(function).parameters
+    assert "full" not in [mark.name for mark in getattr(function, "pytestmark", [])]
 
 
 def test_every_code_block_says_what_it_is():

@@ -1,12 +1,10 @@
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests import manual
-from tests.commands import ROOT, here
+from tests.commands import ROOT, here, run
 
 
 @pytest.mark.parametrize(
@@ -27,8 +25,8 @@ def test_choices(line, expected, monkeypatch):
     assert sorted(here("-sc", "query=bash").ok().output.split()) == expected
 
 
-def test_the_manuals_line_makes_bash_complete(tmp_path):
-    [install] = [line for line in manual.COMMANDS["configuration.md"] if "-sc install" in line]
+def test_the_manuals_line_makes_bash_complete(tmp_path, manuals_lines):
+    [install] = manuals_lines
     press_tab = """
         COMP_LINE="hydraspeed train autotune=gr" COMP_WORDS=(hydraspeed train autotune=gr) COMP_CWORD=2
         COMP_POINT=${#COMP_LINE}
@@ -36,8 +34,6 @@ def test_the_manuals_line_makes_bash_complete(tmp_path):
         echo "${COMPREPLY[@]}"
     """
     path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    output = subprocess.check_output(
-        ["bash", "-c", f"{install}\n{press_tab}"], cwd=tmp_path, env=os.environ | path, text=True, timeout=60
-    )
+    output = run(f"{install}\n{press_tab}", program=["bash", "-c"], cwd=tmp_path, env=path).ok().output
     assert output.split() == ["autotune=grid"]
     assert not list(tmp_path.iterdir())

@@ -9,7 +9,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests import manual
 from tests.commands import COLD, Process, here, run, wait_for
 
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
@@ -97,17 +96,19 @@ def test_bad_commands_are_refused(monkeypatch, words, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "line", [line for line in manual.COMMANDS["deepspeed.md"] if "hydraspeed exec" in line]
-)
-def test_the_manuals_commands_train_on_two_ranks(script, tmp_path, line):
+def test_the_manuals_commands_train_on_two_ranks(script, tmp_path, manuals_lines):
     script(TRAINING, "train.py")
     script('{"optimizer": {"type": "SGD", "params": {"lr": 1}}, "gradient_clipping": 0}', "ds_config.json")
-    program, *words = line.split()
-    run(*words, program=TORCHRUN if program == "torchrun" else [sys.executable], cwd=tmp_path).ok()
-    for rank in range(2):
-        flags = [f"--local_rank={rank}"] if "--num_gpus" in line else []
-        assert json.loads((tmp_path / f"{rank}.json").read_text()) == [[*flags, *words[-2:]], "2", -1.5]
+    for line in manuals_lines:
+        program, *words = line.split()
+        run(*words, program=TORCHRUN if program == "torchrun" else [sys.executable], cwd=tmp_path).ok()
+        for rank in range(2):
+            flags, result = (
+                [f"--local_rank={rank}"] if "--num_gpus" in line else [],
+                tmp_path / f"{rank}.json",
+            )
+            assert json.loads(result.read_text()) == [[*flags, *words[-2:]], "2", -1.5]
+            result.unlink()
 
 
 @pytest.mark.slow

@@ -283,8 +283,8 @@ def test_secrets_reach_the_job_and_no_file_also_after_a_requeue(tmp_path):
     assert not [path for path, content in snapshot(folder).items() if b"hush-" in content]
 
 
-@pytest.mark.parametrize("words", manual.mentioning("train launch=slurm"), ids=" ".join)
-def test_the_manuals_command_on_the_nodes_that_there_are(tmp_path, words):
+def test_the_manuals_command_on_the_nodes_that_there_are(tmp_path, manuals_lines):
+    words = max(map(manual.arguments, manuals_lines), key=len)
     smaller = ["launch.ranks_per_node=1", "launch.gpus_per_node=0", "launch.mem_gb=2", "trainer.steps=2"]
     here(*words, *smaller, "trainer.eval_samples=2", f"output_dir={tmp_path}").ok()
     assert summary(tmp_path)["world_size"] == 2

@@ -167,11 +167,11 @@ def test_a_missing_extra_names_the_install_command(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_manuals_commands_train_and_export_distilgpt2(tmp_path, monkeypatch):
+def test_the_manuals_commands_train_and_export_distilgpt2(tmp_path, monkeypatch, manuals_lines):
     monkeypatch.chdir(tmp_path)
     paragraphs = topics["assignment"].split("\n\n")
     (tmp_path / "notes.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in paragraphs))
-    [train], [export] = manual.mentioning("task=hf_lm"), manual.mentioning("my_model")
+    train, export = map(manual.arguments, manuals_lines)
     outcome = run(*train, "task.context=32", "batch.size=4", "trainer.eval_samples=4", "trainer.steps=3").ok()
     assert "transformers" not in outcome.output and "it/s" not in outcome.output
     here(*export).ok()

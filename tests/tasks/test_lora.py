@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from hydraspeed.engine.checkpoint.reader import Checkpoint
 from hydraspeed.train.saved import saved_steps
 from tests import manual
-from tests.commands import here, losses, metrics, on, run, summary
+from tests.commands import ROOT, here, losses, metrics, on, run, summary
 from tests.tasks.test_passes import NO_DROPOUT
 from tests.tasks.tiny_models import CHATML, CHATS, chatml_loss, save_model, write_chats
 
@@ -233,10 +233,20 @@ def test_a_run_from_before_conversations_goes_on_reading_csv_as_text(ranks, base
 
 
 @pytest.mark.slow
-def test_the_manuals_page_leads_to_a_model_that_answers(tmp_path, monkeypatch):
+def test_the_readmes_commands_train_and_export(base, tmp_path, monkeypatch, manuals_lines):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    train, export = map(manual.arguments, manuals_lines)
+    run(*train, f"task.model={base}", "batch.size=2", "trainer.steps=2").ok()
+    here(*export).ok()
+    assert not torch.equal(*(load(each).model.layers[0].mlp.up_proj.weight for each in (base, export[2])))
+
+
+@pytest.mark.slow
+def test_the_manuals_page_leads_to_a_model_that_answers(tmp_path, monkeypatch, manuals_lines):
     monkeypatch.chdir(tmp_path)
     write_chats(tmp_path / "chats.jsonl")
-    train, *rest = [manual.arguments(line) for line in manual.COMMANDS["chat.md"] if "hydraspeed" in line]
+    train, *rest = map(manual.arguments, manuals_lines)
     run(*train, "batch.size=2", "trainer.steps=2").ok()
     for words in rest:
         here(*words).ok()

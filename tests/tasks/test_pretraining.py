@@ -235,13 +235,11 @@ def test_and_so_it_does_after_a_kill(ranks, model, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_manuals_page_leads_from_shards_to_a_model(ranks, model, tmp_path):
+def test_the_manuals_page_leads_from_shards_to_a_model(ranks, model, tmp_path, manuals_lines):
     for number, name in enumerate(("web", "code")):
         (tmp_path / name).mkdir()
         write_lines(tmp_path / name / "0.jsonl", documents(60, number))
-    first, cooldown, export = [
-        manual.arguments(line) for line in manual.COMMANDS["pretraining.md"] if "hydraspeed" in line
-    ]
+    first, cooldown, export = map(manual.arguments, manuals_lines)
     small = [f"task.model={model}", "task.context=32", "batch.size=4", "precision=fp32", "half_weights=false"]
 
     def work():
