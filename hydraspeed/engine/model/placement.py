@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from hydraspeed.comm.world import World
-from hydraspeed.engine.model.aliases import overlapping
+from hydraspeed.engine.aliases import overlapping
 from hydraspeed.engine.model.half_weights import HALF_TYPES, narrow
 from hydraspeed.engine.optim.sparse import refuse_renormalising, sparse_parameters
 from hydraspeed.engine.parameters import Entry, ParameterTable

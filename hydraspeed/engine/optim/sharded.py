@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from hydraspeed.comm.exchange import AsyncExchange
 from hydraspeed.config.engine import EngineSettings
-from hydraspeed.engine.model.aliases import overlapping
+from hydraspeed.engine.aliases import overlapping
 from hydraspeed.engine.optim.kernels import step_scaled
 from hydraspeed.engine.optim.masters import Masters, ShardMasters
 from hydraspeed.engine.optim.partial import PartialSteps

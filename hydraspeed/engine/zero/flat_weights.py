@@ -11,7 +11,7 @@ from hydraspeed.comm import buffers
 from hydraspeed.comm.codec import WIRE_DTYPES
 from hydraspeed.comm.exchange import AsyncExchange
 from hydraspeed.config.engine import EngineSettings
-from hydraspeed.engine.model.aliases import overlapping
+from hydraspeed.engine.aliases import overlapping
 from hydraspeed.engine.model.half_weights import narrow, take_edits, warn_of_view
 from hydraspeed.engine.zero.layout import Layout, cut, overlap
 

@@ -10,8 +10,8 @@ from hydraspeed.comm.codec import WIRE_DTYPES
 from hydraspeed.comm.exchange import AsyncExchange
 from hydraspeed.comm.world import Flags
 from hydraspeed.config.engine import EngineSettings
+from hydraspeed.engine.aliases import overlapping
 from hydraspeed.engine.foreign import ForeignPasses
-from hydraspeed.engine.model.aliases import overlapping
 from hydraspeed.engine.model.half_weights import HALF_TYPES, give_whole_master
 from hydraspeed.engine.model.placement import (
     Placer,

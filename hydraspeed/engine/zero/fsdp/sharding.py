@@ -14,7 +14,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from hydraspeed.comm.codec import WIRE_DTYPES
 from hydraspeed.comm.exchange import AsyncExchange
 from hydraspeed.config.engine import EngineSettings
-from hydraspeed.engine.model.aliases import overlapping
+from hydraspeed.engine.aliases import overlapping
 from hydraspeed.engine.model.blocks import find_blocks
 from hydraspeed.engine.model.placement import Placer, bottom_up
 from hydraspeed.engine.parameters import ParameterTable
