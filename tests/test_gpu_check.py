@@ -77,6 +77,7 @@ def table(outcome):
     return [re.split(r"  +", line, maxsplit=3) for line in lines[header + 1 :]]
 
 
+@pytest.mark.full
 def test_the_rehearsal_passes_with_every_row(tmp_path):
     rows = table(gpu_check(tmp_path, *REHEARSAL).ok())
     timed = ("stage 0", "stage 2", "stage 2 + offload", "stage 3")
@@ -90,6 +91,7 @@ def test_the_rehearsal_passes_with_every_row(tmp_path):
     assert all(detail.startswith("12 cases") for name, _, _, detail in rows if name.startswith("oracle"))
 
 
+@pytest.mark.full
 def test_a_wrong_result_or_a_crash_fails_its_own_row_and_the_command(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FAULTS)
     (tmp_path / "first_test_fails.py").write_text(FIRST_TEST_FAILS)
@@ -112,6 +114,7 @@ def test_a_wrong_result_or_a_crash_fails_its_own_row_and_the_command(tmp_path):
     assert "a planted crash" in outcome.output and "a planted failure" in outcome.output
 
 
+@pytest.mark.full
 def test_a_part_that_hangs_is_ended_with_its_ranks(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(HANG)
     outcome = gpu_check(tmp_path, "--cpu", "sweep", "--timeout=15")

@@ -29,6 +29,7 @@ WAYS = [
 QUICK = {("toy", 1), ("lm", 2), ("word2vec", 0), ("two_towers", 3)}
 
 
+@pytest.mark.covering(1)
 @pytest.mark.parametrize(
     ("task", "way"),
     [

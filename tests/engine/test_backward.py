@@ -94,6 +94,7 @@ SCRIPTS = [
 ]
 
 
+@pytest.mark.covering(2)
 @every_stage
 @pytest.mark.parametrize(
     ("size", "gas"), [(1, 3), (2, 1), (2, 3), pytest.param(3, 1, marks=pytest.mark.slow)]
@@ -183,6 +184,7 @@ def with_slow_collectives(script, without_the_wait_in=None, **options):
     return state
 
 
+@pytest.mark.covering(2)
 @every_stage
 @pytest.mark.parametrize("runner", [through_engine, with_slow_collectives])
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -282,6 +284,7 @@ def test_float64_is_not_rounded(ranks):
     assert_like_oracle(ranks(2), script, model_class=lambda: TwoHeads().double(), tolerance=1e-13)
 
 
+@pytest.mark.covering(2)
 @every_stage
 @pytest.mark.parametrize("wire", ["fp32", "fp16", "bf16", "int8"])
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])

@@ -51,6 +51,7 @@ def work(steps, script=same_on_every_rank, load=None, save=None, **options):
     return engine.full_state_dict()
 
 
+@pytest.mark.covering(1)
 @pytest.mark.parametrize("model_class", [pytest.param(TwoHeads, marks=pytest.mark.slow), TiedAndFrozen])
 @pytest.mark.parametrize("saved_at", STAGES)
 def test_loads_at_any_stage_and_rank_count(ranks, tmp_path, saved_at, model_class):
@@ -75,6 +76,7 @@ def test_sparse_optimizers_resume(ranks, tmp_path, optimizer):
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
+@pytest.mark.covering(1)
 @pytest.mark.parametrize("saved_at", STAGES)
 @pytest.mark.parametrize(
     "make",

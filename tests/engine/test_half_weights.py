@@ -202,6 +202,7 @@ def test_lora_on_a_llama(ranks, stage):
     assert_like(states, oracle(2, llama, steps=1, loss_of=loss, **options))
 
 
+@pytest.mark.covering(1)
 @pytest.mark.parametrize(
     "make_optimizer", [adam, pytest.param(Lamb, marks=pytest.mark.slow)], ids=["adam", "lamb"]
 )

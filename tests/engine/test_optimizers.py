@@ -16,6 +16,7 @@ from tests.engine.oracle import MODES, SHARDED_MODES, TwoHeads, assert_like_orac
 from tests.engine.test_backward import TiedAndFrozen, head_on_no_rank, retained, summed
 
 
+@pytest.mark.covering(1)
 @pytest.mark.parametrize("mode", MODES[:-2])
 @pytest.mark.parametrize("name", SEPARABLE)
 def test_whole_matrices_give_the_oracle(ranks, name, mode):
@@ -58,6 +59,7 @@ def test_an_optimizer_that_pools_is_right_at_stage_0_and_refused_above(ranks, na
         assert_like_oracle(ranks(2), summed, make_optimizer=POOLED[name], tolerance=1e-5)
 
 
+@pytest.mark.covering(1)
 @case(modes=MODES)
 def test_optimizers_go_on_from_a_checkpoint(loop, net):
     def adam(parameters):

@@ -79,6 +79,7 @@ def assert_no_bit_changes(group, name, script=lambda engine: lambda number: step
         torch.testing.assert_close(with_it, without, rtol=0, atol=0)
 
 
+@pytest.mark.covering(1)
 @pytest.mark.parametrize("name", SETTINGS)
 @pytest.mark.parametrize("make_optimizer", [adam, sgd, Lamb], ids=["adam", "sgd", "lamb"])
 def test_training_is_the_same(ranks, name, make_optimizer):
@@ -154,6 +155,7 @@ READERS = {
 }
 
 
+@pytest.mark.covering(1)
 @pytest.mark.parametrize("name", ["0", "2 half", pytest.param("0 half", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("reader", READERS)
 def test_whatever_reads_a_weight_waits(ranks, name, reader):

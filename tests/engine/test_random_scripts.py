@@ -117,6 +117,7 @@ def run(mode, script):
     return dict(loop.weights())
 
 
+@pytest.mark.covering(1)
 @pytest.mark.parametrize(("size", "examples"), [(2, 12), pytest.param(3, 30, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("mode", MODES)
 def test_any_script_gives_the_oracle(ranks, mode, size, examples):

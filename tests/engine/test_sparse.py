@@ -50,6 +50,7 @@ def script(engine, step, rank, micro):
     engine.backward(second)
 
 
+@pytest.mark.covering(2)
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize(("size", "gas"), [(1, 2), (2, 1), (3, 2)])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)

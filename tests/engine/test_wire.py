@@ -48,6 +48,7 @@ def gaussian(rank):
     ]
 
 
+@pytest.mark.covering(2)
 @every_stage
 @pytest.mark.parametrize("wire", BOUNDS)
 @pytest.mark.parametrize("size", [2, 3, pytest.param(8, marks=pytest.mark.slow)])

@@ -55,6 +55,7 @@ def assert_matches(folder, expected):
     torch.testing.assert_close(weights(folder), state)
 
 
+@pytest.mark.covering(1)
 @every_stage
 @pytest.mark.parametrize(
     ("ranks_used", "size", "split"),
@@ -81,6 +82,7 @@ def test_every_split_gives_the_oracle(ranks, tmp_path, ranks_used, size, split, 
     assert_matches(tmp_path, oracle(size))
 
 
+@pytest.mark.covering(1)
 @every_stage
 @pytest.mark.parametrize(
     "options",
@@ -92,6 +94,7 @@ def test_backward_options_and_weights_give_the_oracle(ranks, tmp_path, options, 
     assert_matches(tmp_path, oracle(7, weight=0.25))
 
 
+@pytest.mark.covering(1)
 @every_stage
 @pytest.mark.parametrize("words", [["task.val_samples=2"], ["task.val_samples=9", "trainer.eval_samples=2"]])
 def test_a_validation_set_smaller_than_the_rank_count(ranks, tmp_path, words, stage):

@@ -15,6 +15,7 @@ def assert_matches_the_oracle(folder, **tolerance):
     return model
 
 
+@pytest.mark.covering(2)
 @every_split
 @pytest.mark.parametrize(
     "split", ["batch.gas=1", "batch.mbs=1", pytest.param("batch.gas=6", marks=pytest.mark.slow)]
@@ -35,6 +36,7 @@ def test_updates_and_validation_are_the_oracles(ranks, tmp_path, size, stage, sp
     assert "depends on how" not in output
 
 
+@pytest.mark.covering(1)
 @pytest.mark.parametrize("stage", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in (2, 3))])
 @pytest.mark.parametrize("option", ["backward=retain_graph", "backward=recompute", "precision=fp16"])
 def test_with_other_options(ranks, tmp_path, stage, option):

@@ -30,6 +30,7 @@ def assert_predictions(folder, split, model, *sets):
     torch.testing.assert_close(torch.tensor([line["logits"] for line in found]), expected)
 
 
+@pytest.mark.covering(1)
 @every_split
 def test_f1_the_average_and_predictions_are_the_oracles(ranks, tmp_path, size, stage):
     how = [f"zero.stage={stage}", "batch.mbs=2"]

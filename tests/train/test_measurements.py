@@ -53,6 +53,7 @@ def oracle(project):
     return lines, dict(model.state_dict())
 
 
+@pytest.mark.covering(1)
 @pytest.mark.parametrize("option", [pytest.param("retain_graph", marks=pytest.mark.slow), "pcgrad"])
 @pytest.mark.parametrize(
     ("size", "gas", "stage"), [(1, 1, 0), (1, 3, 0), (2, 1, 0), *((2, 3, stage) for stage in STAGES)]
