@@ -1,7 +1,8 @@
 """The errors that users see without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class ConfigError(ValueError):
@@ -14,6 +15,20 @@ class TrainingError(RuntimeError):
 
 class CheckpointError(TrainingError):
     """A checkpoint could not be written, or is damaged."""
+
+
+@contextmanager
+def plain_interrupts() -> Iterator[None]:
+    """Ctrl-C may land in a library that wraps it in an error of its own, as pydantic's serializers do."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from None
+        raise
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.5) -> str | None:

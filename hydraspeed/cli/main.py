@@ -13,7 +13,7 @@ import hydraspeed
 from hydraspeed.cli import arguments, completion
 from hydraspeed.cli.usage import usage
 from hydraspeed.config.command import Command
-from hydraspeed.errors import ConfigError
+from hydraspeed.errors import ConfigError, plain_interrupts
 from hydraspeed.launch import fork_server
 from hydraspeed.launch.outcome import JobFailed
 from hydraspeed.tracking.terminal import complain, say
@@ -43,16 +43,7 @@ def _run(words: Sequence[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Clusters' locales often lack a user's letters.
     try:
-        if "--version" in words:
-            say(f"hydraspeed {hydraspeed.__version__}")
-        elif words and words[0] in arguments.COMMANDS[1:]:
-            _run_tool(words)
-        elif completion.is_query(command := arguments.parse(words)):
-            completion.answer(command, _run_hydra)
-        elif "--help" in command.flags:
-            print(usage(command))
-        else:
-            _run_hydra(command)
+        _dispatch(words)
     except ConfigError as error:
         complain(f"Error: {error}")
         return 2
@@ -63,6 +54,20 @@ def _run(words: Sequence[str]) -> int:
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     return 0
+
+
+@plain_interrupts()
+def _dispatch(words: Sequence[str]) -> None:
+    if "--version" in words:
+        say(f"hydraspeed {hydraspeed.__version__}")
+    elif words and words[0] in arguments.COMMANDS[1:]:
+        _run_tool(words)
+    elif completion.is_query(command := arguments.parse(words)):
+        completion.answer(command, _run_hydra)
+    elif "--help" in command.flags:
+        print(usage(command))
+    else:
+        _run_hydra(command)
 
 
 def _run_hydra(command: Command) -> None:

@@ -11,7 +11,7 @@ from hydraspeed.cli.compose import COMPOSITION_ERRORS, settings_from
 from hydraspeed.cli.execute import Execution, launcher_for
 from hydraspeed.config.command import Command, key_of
 from hydraspeed.config.schema import Settings
-from hydraspeed.errors import ConfigError
+from hydraspeed.errors import ConfigError, plain_interrupts
 from hydraspeed.launch.outcome import JobFailed
 from hydraspeed.stored import SUMMARY, read_stored
 from hydraspeed.train.job import TrainingJob
@@ -23,6 +23,7 @@ class Escape(BaseException):
     """Carries an error out of the task function."""
 
 
+@plain_interrupts()
 def train(config: DictConfig) -> float | None:
     """Hydra's task function. Returns the monitored metric. A multirun's jobs go through multirun.py."""
     try:

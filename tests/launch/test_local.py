@@ -8,7 +8,8 @@ import time
 
 import pytest
 
-from tests.commands import TOY, Process, assert_same_run, metrics, on, run, summary, wait_for
+from hydraspeed.config.launch import LaunchSettings
+from tests.commands import TOY, Process, assert_same_run, here, metrics, on, run, summary, wait_for
 from tests.launch.test_hangs import customized, stalling
 from tests.tracking.wandb_files import wandb_runs
 
@@ -54,6 +55,17 @@ def test_ctrl_c_while_the_ranks_are_starting(tmp_path, phase):
         outcome = command.finish()
     assert outcome.status == 130
     assert "Traceback" not in outcome.output
+
+
+@pytest.mark.parametrize("words", [[], ["-m", "seed=1,2"], ["autotune=grid"]])
+def test_ctrl_c_inside_a_library_that_wraps_it(tmp_path, monkeypatch, words):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(LaunchSettings, "model_dump", interrupted)
+    outcome = here(*RUN, "launch=debug", *words, f"output_dir={tmp_path}")
+    assert outcome.status == 130
+    assert "Error" not in outcome.output
 
 
 @pytest.mark.slow
