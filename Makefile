@@ -10,13 +10,13 @@ run: .venv/.ready
 test: compiled
 	$(BIN)/python -m pytest -m "not slow and not full" -n $(JOBS) --dist worksteal $(ARGS)
 
-# A file stays in one process, since its tests may share a cluster or an install.
+# A file stays in one process, since its tests may share a cluster or an install. Reordered, the longest would go last.
 test-slow: compiled
-	$(BIN)/python -m pytest -m "slow and not full" -n $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -m "slow and not full" -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Every test, with the exhaustive ones that CI leaves out. Run it after work on the engine or the launcher.
 test-full: compiled
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Where Python may not write its caches, each of the tests' many processes would compile the package anew.
 compiled: .venv/.ready

@@ -66,16 +66,20 @@ class Process:
     """As a user would. Leaving the block checks that none of its processes is left.
 
     It is forked with its imports done, unless it has a `program` or an `env`, which libraries read as they load.
+    Otherwise `clocks` can shorten its fixed waits, as in {"disk.FULL_DISK_S": 1}.
     """
 
-    def __init__(self, *words, cwd=None, program=None, env=None):
+    def __init__(self, *words, cwd=None, program=None, env=None, clocks=()):
         _note_in_history(words)
         words, self._mark = list(map(str, words)), secrets.randbits(60)
         self._output = tempfile.NamedTemporaryFile("r")  # noqa: SIM115 (`__exit__` closes it)
         variables = os.environ | {"HYDRASPEED_TEST_MARK": str(self._mark)} | (env or {})
         if program is None and env is None:
-            self._poll, pid = warm.start(words, cwd or Path.cwd(), variables, self._output.name, self._mark)
+            self._poll, pid = warm.start(
+                words, cwd or Path.cwd(), variables, self._output.name, self._mark, dict(clocks)
+            )
         else:
+            assert not clocks
             with Path(self._output.name).open("a") as output:
                 started = subprocess.Popen(
                     [*(program or COLD), *words],

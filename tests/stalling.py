@@ -33,6 +33,7 @@ def stall(how, seconds):
             re.match(r"(a+)+$", "a" * 60 + "b")
         case "suspend":
             os.kill(os.getpid(), signal.SIGSTOP)
+            time.sleep(seconds)  # The supervisor wakes it for its stack.
 
 
 class Stalling(Toy):

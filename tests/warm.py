@@ -7,6 +7,7 @@ import signal
 import sys
 
 import psutil
+import pytest
 
 from hydraspeed.cli.main import main
 from hydraspeed.launch import fork_server
@@ -23,9 +24,9 @@ _MODULES = [
 ]
 
 
-def start(words, cwd, variables, output, mark):
+def start(*arguments):
     """A function that polls for its exit status, and its pid."""
-    pid = _server().fork(functools.partial(_be_the_program, words, cwd, variables, output, mark))
+    pid = _server().fork(functools.partial(_be_the_program, *arguments))
     return functools.partial(_server().reap, pid), pid
 
 
@@ -37,7 +38,7 @@ def _server():
     return server
 
 
-def _be_the_program(words, cwd, variables, output, mark):
+def _be_the_program(words, cwd, variables, output, mark, clocks):
     psutil.Process().rlimit(psutil.RLIMIT_LOCKS, (mark, psutil.RLIM_INFINITY))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for stream in (1, 2):
@@ -48,6 +49,8 @@ def _be_the_program(words, cwd, variables, output, mark):
     os.environ.clear()
     os.environ.update(variables)
     sys.argv, sys.path[0] = ["hydraspeed", *words], str(cwd)
+    for name, seconds in clocks.items():
+        pytest.MonkeyPatch().setattr(f"hydraspeed.{name}", seconds)
     # Here torch has been imported, but just as the program would have.
     fork_server._is_safe_to_fork = lambda: True
     status = main()

@@ -21,6 +21,7 @@ def statuses(folder):
     return {line["mbs"]: line["status"] for line in trials(folder)}
 
 
+@pytest.mark.slow
 def test_grid_finds_a_winner_whose_command_and_overlay_train(ranks, tmp_path):
     folder = tmp_path / "my sweep, é=1"
     outcome = on(ranks(2), "comm=fp16", *GRID, "task.seconds=[0.004,0,0.00025]", f"output_dir={folder}").ok()
@@ -76,6 +77,7 @@ def test_a_short_step_runs_all_its_passes(ranks, tmp_path):
     assert len((tmp_path / "trace").read_text().splitlines()) == 2 * (measuring + rehearsal)
 
 
+@pytest.mark.slow
 def test_out_of_memory_on_one_rank_keeps_the_group_and_skips_larger_sizes(ranks, tmp_path):
     fault = ["task.fault=oom", "+task.when={rank:1,from_size:100}", "batch.size=1024", "autotune.min_mbs=60"]
     outcome = on(ranks(2), *GRID, *fault, f"output_dir={tmp_path}").ok()
@@ -175,6 +177,7 @@ def test_batch_norm_gets_a_warning_and_no_automatic_size(ranks, tmp_path):
     assert "BatchNorm" in outcome.output
 
 
+@pytest.mark.slow
 def test_auto_tunes_once_and_changes_no_result(ranks, tmp_path):
     def train(name, *more):
         return on(

@@ -83,7 +83,8 @@ def note(event, arguments):
                 print("starts CUDA", file=open(os.environ["AUDIT"], "a"))
             return 0
         # As in a build for CUDA, where these leave a process whose children cannot use it.
-        sys.modules["torch._C"]._cuda_getDeviceCount = sys.modules["torch._C"]._cuda_init = asked
+        for name in ("_cuda_getDeviceCount", "_cuda_init", "_cuda_getCurrentRawStream"):
+            setattr(sys.modules["torch._C"], name, asked)
 
 sys.addaudithook(note)
 """

@@ -97,7 +97,7 @@ def test_slow_work_is_no_hang_but_a_loop_in_a_step_is(tmp_path):
         "save": "read",
         "step": "compute",
     }
-    outcome = run(*stalling(tmp_path, **stalls), "+task.stall_s=6", "+task.rank=0").ok()
+    outcome = run(*stalling(tmp_path, **stalls), "+task.stall_s=5", "+task.rank=0").ok()
     [(rank, text)] = hang_messages(outcome.output)
     assert rank == "0"
     assert text.startswith("is in step 5")
@@ -106,7 +106,11 @@ def test_slow_work_is_no_hang_but_a_loop_in_a_step_is(tmp_path):
 
 @pytest.mark.slow
 def test_sigterm_ends_a_save_that_hangs_long_before_the_timeout(tmp_path):
-    with Process(*stalling(tmp_path, save="sleep"), "launch.timeout_s=6000") as command:
+    with Process(
+        *stalling(tmp_path, save="sleep"),
+        "launch.timeout_s=6000",
+        clocks={"launch.hangs._IDLE_WHEN_STOPPING_S": 2},
+    ) as command:
         wait_for((tmp_path / "save").exists)
         command.process.send_signal(signal.SIGTERM)
         outcome = command.finish()

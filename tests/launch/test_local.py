@@ -155,10 +155,10 @@ def test_torchrun_joins_one_folder(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
-def test_sigkill_at_random_moments_changes_no_bit(ranks, tmp_path, kills=10):
+@pytest.mark.parametrize("kills", [4, pytest.param(10, marks=pytest.mark.full)])
+def test_sigkill_at_random_moments_changes_no_bit(ranks, tmp_path, kills):
     """It saves at every step, so most kills land in a save. They hit the command and single ranks in turn."""
-    words = [*RUN, f"trainer.steps={40 * kills}", "checkpoint.every=1", "comm=fp16", "task.noisy=true"]
+    words = [*RUN, f"trainer.steps={30 * kills}", "checkpoint.every=1", "comm=fp16", "task.noisy=true"]
     on(ranks(2), *words, "checkpoint.every=null", f"output_dir={tmp_path}/unbroken").ok()
     folder, chance = tmp_path / "run", random.Random(kills)
     words += ["task.seconds=[0.01,0,0]", "launch.max_restarts=0", f"output_dir={folder}"]

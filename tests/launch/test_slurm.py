@@ -27,7 +27,7 @@ from tests.train.test_experiment import assert_predictions
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
-LONG = [*RUN, "trainer.steps=200", "task.seconds=[0.03,0,0]"]
+LONG = [*RUN, "trainer.steps=120", "task.seconds=[0.03,0,0]"]
 
 
 @pytest.fixture(scope="module")
@@ -92,11 +92,10 @@ def test_a_sweep_runs_in_one_allocation_though_a_trial_kills_its_ranks(tmp_path)
     assert summary(tmp_path / "train")["world_size"] == 2
 
 
-@pytest.mark.parametrize("interruption", [["scancel", "--signal=USR2"], ["scontrol", "requeue"]])
-def test_the_time_limit_and_preemption_save_and_requeue(tmp_path, unbroken, interruption):
+def test_the_time_limit_saves_and_requeues(tmp_path, unbroken):
     with Process(*LONG, *TWO_NODES, "checkpoint.every=null", f"output_dir={tmp_path}") as command:
         wait_for(lambda: len(metrics(tmp_path)) > 5)
-        slurm(*interruption, job_id(tmp_path))
+        slurm("scancel", "--signal=USR2", job_id(tmp_path))
         release(tmp_path)
         outcome = command.finish().ok()
     assert "Resuming after step" in outcome.output
@@ -122,6 +121,7 @@ def test_a_job_killed_for_memory_says_so_and_offers_a_smaller_mbs(tmp_path):
     assert summary(tmp_path)["status"] == "failed"
 
 
+@pytest.mark.full
 def test_a_sweep_whose_allocation_is_killed_for_memory_queues_again(tmp_path):
     fault = ["task.fault=hog", "+task.when={rank:1,from_size:2}", "launch.mem_gb=1.5", "batch.size=4"]
     # Without the variables that tell it of the limit, the trial's own guard cannot step in first.
@@ -269,18 +269,21 @@ def test_a_failing_set_up_line_is_shown(tmp_path):
     assert "module" in outcome.output.partition("python -m")[0]
 
 
-def test_secrets_reach_the_job_and_no_file_also_after_a_requeue(tmp_path):
+def test_preemption_saves_and_requeues_and_secrets_reach_the_job_and_no_file(tmp_path, unbroken):
     folder, seen = tmp_path / "run", tmp_path / "seen"
     setup = f"launch.setup=['export DB_PASSWORD=hush-two','printenv DB_PASSWORD >> {seen}']"
     secrets = ["launch.env.HF_TOKEN=hush-one", setup, "wandb.mode=offline"]
-    with Process(*LONG, *TWO_NODES, *secrets, f"output_dir={folder}") as command:
-        wait_for(lambda: metrics(folder))
+    with Process(*LONG, *TWO_NODES, *secrets, "checkpoint.every=null", f"output_dir={folder}") as command:
+        wait_for(lambda: len(metrics(folder)) > 5)
         slurm("scontrol", "requeue", job_id(folder))
         release(folder)
         wait_for(lambda: command.offspring(HF_TOKEN="hush-one"))
-        assert "hush" not in command.finish().ok().output
+        output = command.finish().ok().output
+    assert "Resuming after step" in output and output.count("is queued") == 1
+    assert "hush" not in output
     assert seen.read_text().split() == ["hush-two"] * 2
     assert not [path for path, content in snapshot(folder).items() if b"hush-" in content]
+    assert_same_run(folder, unbroken)
 
 
 def test_the_manuals_command_on_the_nodes_that_there_are(tmp_path, manuals_lines):

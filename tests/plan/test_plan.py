@@ -26,12 +26,13 @@ def way_of(row):
     return [f"zero.stage={row['zero_stage']}", f"backward.recompute={row['recompute']}"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [
-        "batch.mbs=4 comm=fp16",
-        pytest.param("batch.mbs=16 precision=bf16 half_weights=true optim=muon", marks=pytest.mark.slow),
-        pytest.param("batch.mbs=3 comm=int8 ema.decay=0.9 task.dropout=0.1", marks=pytest.mark.slow),
+        pytest.param("batch.mbs=4 comm=fp16", marks=pytest.mark.full),
+        "batch.mbs=16 precision=bf16 half_weights=true optim=muon",
+        "batch.mbs=3 comm=int8 ema.decay=0.9 task.dropout=0.1",
     ],
 )
 def test_peaks_and_bytes_are_those_of_real_runs(ranks, tmp_path, words):
@@ -48,6 +49,7 @@ def test_peaks_and_bytes_are_those_of_real_runs(ranks, tmp_path, words):
         assert row["bytes_sent"] == pytest.approx(sent, rel=0.02), row
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_bytes_over_two_nodes(ranks, tmp_path):
     small = ["task.width=32", "task.layers=2", "batch.size=16", "batch.mbs=1", "comm=fp16"]
@@ -65,6 +67,7 @@ def test_bytes_over_two_nodes(ranks, tmp_path):
         assert row["bytes_sent"] == metrics(folder)[-1]["comm/bytes"], row
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_the_largest_mbs_fits_and_the_next_does_not():
     words = [*LM, "batch.size=512", "--memory-gb=0.75"]
@@ -137,7 +140,7 @@ def test_a_line_that_needs_values_is_named_and_the_state_is_given_alone(tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", [Branches, Contrastive])
+@pytest.mark.parametrize("task", [Branches, pytest.param(Contrastive, marks=pytest.mark.full)])
 def test_the_chosen_command_trains(ranks, tmp_path, task):
     found = plan(*command(task, tmp_path, "trainer.steps=2", "batch.gas=2"))
     assert not any(row["state_only"] for row in found["rows"])

@@ -33,11 +33,13 @@ def test_logged_out_gives_one_offline_run_that_holds_what_the_files_hold(tmp_pat
 
 
 @pytest.mark.slow
-def test_logged_in_tries_the_service_and_one_that_never_answers_stops_nothing(tmp_path):
+def test_logged_in_tries_the_service_and_one_that_never_answers_stops_nothing(tmp_path, monkeypatch):
     key = "0123456789" * 4
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        account = {"WANDB_BASE_URL": f"http://127.0.0.1:{silent.getsockname()[1]}", "WANDB_API_KEY": key}
-        outcome = run(*RUN, "wandb.mode=online", f"output_dir={tmp_path}", env=account).ok()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("WANDB_API_KEY", key)
+        impatient = {"tracking.wandb_run._CONNECT_TIMEOUT_S": 3}
+        outcome = run(*RUN, "wandb.mode=online", f"output_dir={tmp_path}", clocks=impatient).ok()
         silent.settimeout(1)
         silent.accept()[0].close()
     assert "kept offline" in outcome.output

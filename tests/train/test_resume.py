@@ -31,7 +31,8 @@ def stop_in(step, marker):
     [
         (4, 0),
         (7, 2),
-        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(8, 0), (7, 0), (7, 1), (7, 3)]),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(8, 0), (7, 3)]),
+        *(pytest.param(*each, marks=pytest.mark.full) for each in [(7, 0), (7, 1)]),
     ],
 )
 def test_a_stop_saves_at_one_step_and_the_printed_command_resumes(ranks, tmp_path, step, stage):

@@ -25,7 +25,9 @@ def test_noise_turns_tiny_steps_and_larger_shares_name_nobody():
     assert not named([[0.2, 0.1, 0.1]] * 100, samples=(2, 1, 1))
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(
+    "stage", [pytest.param(each, marks=[pytest.mark.full] * (each in (1, 2))) for each in STAGES]
+)
 @pytest.mark.slow
 def test_a_run_warns_once_with_the_host_though_it_logs_no_step(ranks, tmp_path, stage):
     words = [*TOY, "trainer.steps=28", "trainer.log_every=1000", "task.fault=dawdle", "+task.when={rank:1}"]
