@@ -48,7 +48,7 @@ def manuals_lines(request):
     from tests import manual
 
     lines, history = (
-        manual.left_to(request.node.nodeid.removeprefix("tests/")),
+        manual.left_to(request.node.nodeid.removeprefix("tests/").partition("[")[0]),
         Path(os.environ["HYDRASPEED_TEST_HISTORY"]),
     )
     history.write_text("")

@@ -33,7 +33,7 @@ def arguments(line):
 ELSEWHERE = {
     "launch/test_slurm.py::test_the_manuals_command_on_the_nodes_that_there_are": ("", "train launch=slurm"),
     "dropin/test_exec.py::test_the_manuals_commands_train_on_two_ranks": ("", "hydraspeed exec"),
-    "tasks/test_hf_lm.py::test_the_manuals_commands_train_and_export_distilgpt2": ("", "hf_lm|my_model"),
+    "tasks/test_hf_lm.py::test_the_manuals_commands_train_and_export": ("", "hf_lm|my_model"),
     "tasks/test_lora.py::test_the_readmes_commands_train_and_export": ("README.md", "tuned"),
     "tasks/test_lora.py::test_the_manuals_page_leads_to_a_model_that_answers": ("chat.md", "hydraspeed "),
     "tasks/test_pretraining.py::test_the_manuals_page_leads_from_shards_to_a_model": (

@@ -45,6 +45,7 @@ def _be_the_program(words, cwd, variables, output, mark, clocks):
         os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), stream)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    atexit._clear()  # What the imports have set up, such as W&B's temporary folder, serves later commands too.
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(variables)

@@ -79,7 +79,13 @@ def test_tasks_that_cannot_meet_are_refused(variables, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mpirun", ["mpirun.mpich", "mpirun.openmpi --allow-run-as-root --oversubscribe"])
+@pytest.mark.parametrize(
+    "mpirun",
+    [
+        pytest.param("mpirun.mpich", marks=pytest.mark.full),
+        "mpirun.openmpi --allow-run-as-root --oversubscribe",
+    ],
+)
 def test_two_launches_at_once_each_join_their_own_tasks(mpirun):
     if not shutil.which(mpirun.split()[0]):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {mpirun.split()[0]}")

@@ -35,35 +35,45 @@ def test_a_finished_job_is_done_though_its_files_show_late(cluster):
     assert summary(cluster.server / "late")["status"] == "done"
 
 
-def test_a_run_that_is_killed_on_either_host_ends_as_an_unbroken_one(cluster, ranks, tmp_path):
-    words = ["trainer.steps=240", "checkpoint.every=7", "zero.stage=2", "comm=fp16"]
+# A rank is started again on the same nodes. A node's supervisor takes the whole job with it.
+BLOWS = {
+    "rank": (lambda command: [command.rank(1)], signal.SIGKILL, "Rank 1 failed: killed by SIGKILL"),
+    "suspended": (
+        lambda command: [command.rank(1)],
+        signal.SIGSTOP,
+        "rank 1 on beta is behind. It was suspended",
+    ),
+    "second node": (lambda command: command.offspring(SLURM_PROCID="1"), signal.SIGKILL, ""),
+    "first node": (lambda command: command.offspring(SLURM_PROCID="0"), signal.SIGKILL, ""),
+}
+
+
+@pytest.mark.parametrize(
+    "blows", [["rank", "first node"], pytest.param([*BLOWS], marks=pytest.mark.full)], ids=len
+)
+def test_a_run_that_is_killed_on_either_host_ends_as_an_unbroken_one(cluster, ranks, tmp_path, blows):
+    words = [f"trainer.steps={60 * len(blows)}", "checkpoint.every=7", "zero.stage=2", "comm=fp16"]
     on(ranks(2), *RUN, *words, "checkpoint.every=null", f"output_dir={tmp_path}").ok()
     cluster.delay(2)
-    folder = cluster.server / "killed"
+    folder = cluster.server / tmp_path.name
     words += ["task.seconds=[0.03,0,0]", "launch.max_restarts=4", "launch.timeout_s=8"]
-    with from_the_login_node(cluster, "killed", *words) as command:
-        # A rank is started again on the same nodes. A node's supervisor takes the whole job with it.
-        for victims, number in [
-            (lambda: [command.rank(1)], signal.SIGKILL),
-            (lambda: [command.rank(1)], signal.SIGSTOP),
-            (lambda: command.offspring(SLURM_PROCID="1"), signal.SIGKILL),
-            (lambda: command.offspring(SLURM_PROCID="0"), signal.SIGKILL),
-        ]:
+    with from_the_login_node(cluster, folder.name, *words) as command:
+        for victims, number, _ in map(BLOWS.get, blows):
             reached = len(metrics(folder))
             wait_for(lambda reached=reached: len(metrics(folder)) > reached + 20)
-            for process in victims():
+            for process in victims(command):
                 # One victim's death may take the next with it.
                 with contextlib.suppress(psutil.NoSuchProcess):
                     if "python" in process.exe():
                         process.send_signal(number)
         output = command.finish().ok().output
-    assert "Rank 1 failed: killed by SIGKILL" in output
-    assert "rank 1 on beta is behind. It was suspended" in output
-    assert output.count("is queued") == 3
+    assert all(BLOWS[blow][2] in output for blow in blows), output
+    assert output.count("is queued") == 1 + sum("node" in blow for blow in blows)
     assert "damaged" not in output
     assert_same_run(folder, tmp_path)
 
 
+@pytest.mark.full
 def test_a_script_under_plain_srun_joins_one_group_across_the_hosts(cluster):
     srun = [*cluster.on("login"), "srun", "--nodes=2", "--ntasks-per-node=2", sys.executable]
     with Process(SCRIPT, program=srun) as script:

@@ -167,16 +167,20 @@ def test_a_missing_extra_names_the_install_command(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_manuals_commands_train_and_export_distilgpt2(tmp_path, monkeypatch, manuals_lines):
+@pytest.mark.parametrize("downloads", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_the_manuals_commands_train_and_export(tiny, tmp_path, monkeypatch, manuals_lines, downloads):
     monkeypatch.chdir(tmp_path)
     paragraphs = topics["assignment"].split("\n\n")
     (tmp_path / "notes.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in paragraphs))
     train, export = map(manual.arguments, manuals_lines)
-    outcome = run(*train, "task.context=32", "batch.size=4", "trainer.eval_samples=4", "trainer.steps=3").ok()
+    train += [] if downloads else [f"task.model={tiny}"]
+    outcome = run(
+        *train, f"task.context={CONTEXT}", "batch.size=4", "trainer.eval_samples=4", "trainer.steps=3"
+    ).ok()
     assert "transformers" not in outcome.output and "it/s" not in outcome.output
     here(*export).ok()
     model = transformers.AutoModelForCausalLM.from_pretrained("my_model")
-    validation = FineTuning("my_model", "notes.jsonl", context=32).build_dataset("val")
+    validation = FineTuning("my_model", "notes.jsonl", context=CONTEXT).build_dataset("val")
     loss = plain_loss(model, [validation[index].tolist() for index in range(4)]).item()
     assert summary(tmp_path / "tuned")["val_loss"] == pytest.approx(loss, rel=1e-4)
     assert loss < 7

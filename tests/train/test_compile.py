@@ -31,7 +31,12 @@ def test_compiling_is_no_hang(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("stage", "recompute"), [(0, True), (STAGES[2], False), (STAGES[3], False), (STAGES[3], True)]
+    ("stage", "recompute"),
+    [
+        (STAGES[2], False),
+        (3, True),
+        *(pytest.param(*each, marks=pytest.mark.full) for each in [(0, True), (3, False)]),
+    ],
 )
 def test_with_accumulation_retained_graphs_recomputation_and_sharding(ranks, tmp_path, stage, recompute):
     def compiled_graphs():
