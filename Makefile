@@ -1,26 +1,24 @@
 PYTHON ?= python3
 JOBS ?= 2
 BIN := .venv/bin
+# Or each of the tests' many processes would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-full compiled lint bench gpu-check
+.PHONY: run test test-slow test-full lint bench gpu-check
 
 run: .venv/.ready
 	$(BIN)/python -m hydraspeed train comm=fp16 $(ARGS)
 
-test: compiled
+test: .venv/.ready
 	$(BIN)/python -m pytest -m "not slow and not full" -n $(JOBS) --dist worksteal $(ARGS)
 
 # A file stays in one process, since its tests may share a cluster or an install. Reordered, the longest would go last.
-test-slow: compiled
+test-slow: .venv/.ready
 	$(BIN)/python -m pytest -m "slow and not full" -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Every test, with the exhaustive ones that CI leaves out. Run it after work on the engine or the launcher.
-test-full: compiled
+test-full: .venv/.ready
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
-
-# Where Python may not write its caches, each of the tests' many processes would compile the package anew.
-compiled: .venv/.ready
-	$(BIN)/python -m compileall -q hydraspeed benchmarks
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

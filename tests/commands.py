@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import secrets
 import shlex
 import subprocess
@@ -12,9 +13,11 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
+from hydra._internal.hydra import Hydra
 from safetensors.torch import load_file
 
 from hydraspeed.cli.main import main
@@ -46,11 +49,18 @@ def _note_in_history(words):
         print(*words, file=file)
 
 
+def _composing_once(words):
+    """Hydra spends a third of a short command on a first composition, to see whether a config asks for a sweep."""
+    if any(re.search("autotune=|experiment=|hydra[./]|--config-name|^-cn", str(word)) for word in words):
+        return contextlib.nullcontext()
+    return mock.patch.object(Hydra, "get_mode", return_value=None)
+
+
 def here(*words):
     """In this process. A command that launches ranks is quicker with `run`."""
     _note_in_history(words)
     output = io.StringIO()
-    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output), _composing_once(words):
         status = main([str(word) for word in words])
     return Outcome(status, output.getvalue())
 

@@ -12,9 +12,11 @@ from multiprocessing.connection import wait
 import cloudpickle
 import pytest
 
+from tests import warm
+
 # Forked from a process that has already paid for the imports, a new group takes a fraction of a second.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo", "hydraspeed.cli.main", "hydraspeed.train.loop", "pytest"])
+CONTEXT.set_forkserver_preload(warm.MODULES)
 
 
 def _serve(rank, size, per_node, store_path, pipe, environment):

@@ -13,14 +13,18 @@ from hydraspeed.cli.main import main
 from hydraspeed.launch import fork_server
 from hydraspeed.launch.signals import STOP_SIGNALS
 
-_MODULES = [
+# What many tests' processes would each spend seconds on.
+MODULES = [
     __name__,
     "torch._dynamo",
-    "wandb",
     "hydraspeed.cli.entry",
     "hydraspeed.launch.rank_main",
     "hydraspeed.launch.supervisor",
     "hydraspeed.train.loop",
+    "wandb",
+    "hypothesis",
+    "transformers.models.llama.modeling_llama",
+    "peft",
 ]
 
 
@@ -32,7 +36,7 @@ def start(*arguments):
 
 @functools.cache
 def _server():
-    server = fork_server.ForkServer({}, _MODULES, may_fork=False)
+    server = fork_server.ForkServer({}, MODULES, may_fork=False)
     atexit.register(server.close)
     assert server.wait_until_ready(300)
     return server

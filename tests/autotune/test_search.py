@@ -96,7 +96,7 @@ def check_fast(overhead, crowding, fits, predictable, disturbed):
     )
 
 
-@pytest.mark.parametrize("fixed", [4, 5])
+@pytest.mark.parametrize("fixed", [4, pytest.param(5, marks=pytest.mark.full)])
 def test_fast_finds_any_knee(fixed):
     candidates = balanced_candidates(512, 1)
 

@@ -208,6 +208,7 @@ def two_engines(engine):
     return lambda number: step(other, number) or step(engine, number)
 
 
+@pytest.mark.covering(1)
 @pytest.mark.parametrize("name", ["0", "2 half"])
 @pytest.mark.parametrize(
     "script", [with_a_view, compiled, with_compiled_blocks, clips_by_hand, two_passes, two_engines]

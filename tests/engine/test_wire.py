@@ -82,6 +82,7 @@ def test_the_plain_all_reduce_overflows_unless_it_divides_first(ranks, options, 
     assert torch.equal(result, torch.full((9,), expected))
 
 
+@pytest.mark.covering(1)
 @every_stage
 @pytest.mark.parametrize("algorithm", ["scaled", "allreduce"])
 def test_both_algorithms_are_exact_in_fp32(ranks, algorithm, stage):
@@ -150,6 +151,7 @@ def test_a_sparse_embedding_sends_only_its_rows(ranks, stage):
     )
 
 
+@pytest.mark.covering(1)
 @every_stage
 @pytest.mark.parametrize("wire", MOST_BYTES)
 def test_sparse_values_travel_in_the_wire_type(ranks, wire, stage):

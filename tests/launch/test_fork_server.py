@@ -4,12 +4,14 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import threadpoolctl
 import torch
 
+from hydraspeed.launch import rank_main
 from tests.commands import COLD, TOY, Process, metrics, run, summary, wait_for
 from tests.launch.test_hangs import customized
 from tests.toy import Toy
@@ -34,17 +36,12 @@ class Witness(Toy):
                 torch.get_num_threads(),
                 *(pool["num_threads"] for pool in threadpoolctl.threadpool_info()),
             ],
-            "draws": FIRST_DRAWS,
             "argv": sys.argv,
         }
         with Path(notes, f"{os.getpid()}.json").open("x") as file:
             json.dump(found, file)
         TASKS_BUILT.append(self)
         os.environ["SPOILT"] = "yes"
-
-
-# As a user's module would, before anything is seeded.
-FIRST_DRAWS = [np.random.random(), torch.rand(()).item()]
 
 
 def witnessed(folder, *words, **options):
@@ -57,12 +54,23 @@ def test_the_jobs_of_a_multirun_share_a_server_and_nothing_else(tmp_path):
     ranks = witnessed(tmp_path, "-m", "seed=1,2", "wandb.notes=hush")
     assert len({rank["pid"] for rank in ranks}) == 4
     assert len({rank["parent"] for rank in ranks}) == 1
-    assert len({draw for rank in ranks for draw in rank["draws"]}) == 8
     assert sorted(rank["environment"]["LOCAL_RANK"] for rank in ranks) == ["0", "0", "1", "1"]
     for rank in ranks:
         assert (rank["built_before"], rank["environment"].get("SPOILT")) == (0, None)
         assert set(rank["threads"]) == {max(1, len(os.sched_getaffinity(0)) // 2)}
         assert "hush" not in str(rank["argv"])
+
+
+def test_ranks_draw_their_own_numbers_until_they_are_seeded(ranks):
+    """As the module of a task that `fit` was given may, when it is imported."""
+
+    def draws():
+        np.random.seed(0), torch.manual_seed(0)
+        with mock.patch.object(Path, "write_text"), mock.patch.object(sys, "argv"):
+            rank_main._become_a_new_process(Path.cwd(), {"RANK": os.environ["RANK"]})
+        return np.random.random(), torch.rand(()).item()
+
+    assert len({number for pair in ranks(2).run(draws) for number in pair}) == 4
 
 
 @pytest.mark.slow
