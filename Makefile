@@ -12,13 +12,12 @@ run: .venv/.ready
 test: .venv/.ready
 	$(BIN)/python -m pytest -m "not slow and not full" -n $(JOBS) --dist worksteal $(ARGS)
 
-# A file stays in one process, since its tests may share a cluster or an install. Reordered, the longest would go last.
 test-slow: .venv/.ready
-	$(BIN)/python -m pytest -m "slow and not full" -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest -m "slow and not full" -n $(JOBS) --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 # Every test, with the exhaustive ones that CI leaves out. Run it after work on the engine or the launcher.
 test-full: .venv/.ready
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

@@ -47,10 +47,8 @@ def manuals_lines(request):
     """The lines that `manual.ELSEWHERE` leaves to this test, which fails unless it runs them all."""
     from tests import manual
 
-    lines, history = (
-        manual.left_to(request.node.nodeid.removeprefix("tests/").partition("[")[0]),
-        Path(os.environ["HYDRASPEED_TEST_HISTORY"]),
-    )
+    lines = manual.left_to(f"{request.path.relative_to(Path(__file__).parent)}::{request.node.originalname}")
+    history = Path(os.environ["HYDRASPEED_TEST_HISTORY"])
     history.write_text("")
     yield lines
     assert lines
@@ -68,6 +66,13 @@ def pytest_sessionstart():
 @pytest.hookimpl(tryfirst=True)  # Before -m and -k leave any out.
 def pytest_collection_modifyitems(items):
     mark_the_rest(items)
+    # For make test-slow. A file's tests may share a cluster or an install. The launcher's mostly wait, so they
+    # take one process from the start, and leave the cores to the other.
+    items.sort(key=lambda item: item.path.parent.name != "launch")
+    for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group("launch" if item.path.parent.name == "launch" else item.path.stem)
+        )
 
 
 def pytest_collection_finish():
