@@ -74,6 +74,7 @@ def drawn(seed):
     return chance, 10 ** chance.uniform(-2, 3), chance.choice([0, 1, 10 ** chance.uniform(-4, 0)])
 
 
+@pytest.mark.slow
 def test_fast_comes_close_in_twelve_trials():
     for chance, overhead, crowding in map(drawn, range(300)):
         fits, disturbed = (
@@ -96,6 +97,7 @@ def check_fast(overhead, crowding, fits, predictable, disturbed):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fixed", [4, pytest.param(5, marks=pytest.mark.full)])
 def test_fast_finds_any_knee(fixed):
     candidates = balanced_candidates(512, 1)

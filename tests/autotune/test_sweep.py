@@ -52,6 +52,7 @@ def test_grid_finds_a_winner_whose_command_and_overlay_train(ranks, tmp_path):
     assert snapshot(folder) == before
 
 
+@pytest.mark.slow
 def test_a_huge_gas_is_estimated_from_a_few_passes(ranks, tmp_path):
     words = [*GRID, "batch.size=4000", "autotune.max_mbs=1", STEEP, f"task.trace={tmp_path}/trace"]
     on(ranks(2), *words, f"output_dir={tmp_path}/out").ok()
@@ -150,6 +151,7 @@ def test_a_swept_wire_type_is_a_dimension_and_must_be_accurate(ranks, tmp_path):
     assert config["comm"]["dtype"] == "fp16"
 
 
+@pytest.mark.slow
 def test_capped_lets_the_batch_shrink_under_the_cap(ranks, tmp_path):
     words = [*TOY, "autotune=capped", "batch.size=128", "autotune.max_mbs=32", "autotune.count=8"]
     on(ranks(2), *words, f"output_dir={tmp_path}").ok()
@@ -169,6 +171,7 @@ def test_full_recomputes_only_if_memory_is_short(ranks, tmp_path):
     assert "backward.recompute=false" in summary(tmp_path)["command"]
 
 
+@pytest.mark.slow
 def test_batch_norm_gets_a_warning_and_no_automatic_size(ranks, tmp_path):
     outcome = on(ranks(2), *GRID, "batch.size=4", "task.batch_norm=true", f"output_dir={tmp_path}/sweep").ok()
     assert "changes this task's result" in outcome.output
@@ -199,7 +202,7 @@ def test_auto_tunes_once_and_changes_no_result(ranks, tmp_path):
     [
         ("SIGKILL", "from_size:2", ["ok", "oom", "skipped"], "SIGKILL"),
         ("oom_in_exchange", "size:2", ["ok", "oom", "skipped"], "allocate memory"),
-        ("SIGSEGV", "size:2", ["ok", "failed", "ok"], "SIGSEGV"),
+        pytest.param("SIGSEGV", "size:2", ["ok", "failed", "ok"], "SIGSEGV", marks=pytest.mark.full),
         ("hang", "size:2", ["ok", "timeout", "ok"], "trial_timeout_s"),
     ],
 )
@@ -214,7 +217,7 @@ def test_a_trial_that_takes_its_ranks_down_is_recorded_and_the_search_goes_on(
         f"+task.when={{rank:1,{when}}}",
         f"task.trace={tmp_path}/trace",
     ]
-    here(*words, "autotune.trial_timeout_s=8", f"output_dir={tmp_path}/out").ok()
+    here(*words, "autotune.trial_timeout_s=6", f"output_dir={tmp_path}/out").ok()
     assert list(statuses(tmp_path / "out").values()) == expected
     fatal = trials(tmp_path / "out")[1]
     assert cause in fatal["reason"]

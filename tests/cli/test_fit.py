@@ -115,6 +115,7 @@ class Paused(Classifier):
         breakpoint()
 
 
+@pytest.mark.slow
 def test_a_breakpoint_takes_commands_and_print_shows(tmp_path):
     words = map(str, command(Paused, tmp_path, "launch=debug", "trainer.steps=1"))
     ended = subprocess.run(

@@ -268,6 +268,7 @@ def test_it_needs_a_half_precision_from_the_config_or_the_model(ranks):
     assert here(*TOY, "half_weights=true").status == 2
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_the_key_changed(ranks, tmp_path):
     words = [
         *TOY,

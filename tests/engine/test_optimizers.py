@@ -59,6 +59,7 @@ def test_an_optimizer_that_pools_is_right_at_stage_0_and_refused_above(ranks, na
         assert_like_oracle(ranks(2), summed, make_optimizer=POOLED[name], tolerance=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.covering(1)
 @case(modes=MODES)
 def test_optimizers_go_on_from_a_checkpoint(loop, net):

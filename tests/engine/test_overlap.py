@@ -217,6 +217,7 @@ def test_scripts_that_gates_do_not_see(ranks, name, script):
     assert_no_bit_changes(ranks(2), name, script)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", ["comm=fp16", "zero.stage=1 precision=bf16 half_weights=true backward=pcgrad"]
 )

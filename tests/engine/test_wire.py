@@ -185,6 +185,7 @@ def test_int8_sends_about_a_quarter(ranks):
     assert sent(ranks(2), communication_data_type="int8") <= 0.28 * sent(ranks(2))
 
 
+@pytest.mark.slow
 @every_stage
 def test_two_levels_give_the_oracle_within_the_same_bounds(ranks, stage):
     nodes = ranks(4, per_node=2)

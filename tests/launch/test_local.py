@@ -71,7 +71,11 @@ def test_ctrl_c_inside_a_library_that_wraps_it(tmp_path, monkeypatch, words):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "said"),
-    [("SIGKILL", "killed by SIGKILL"), ("kill_worker", "loader's worker"), ("hang", "no progress for 5 s")],
+    [
+        ("SIGKILL", "killed by SIGKILL"),
+        ("kill_worker", "loader's worker"),
+        pytest.param("hang", "no progress for 5 s", marks=pytest.mark.full),
+    ],
 )
 def test_a_killed_or_hung_rank_restarts_from_the_last_checkpoint(ranks, tmp_path, fault, said):
     words = [*RUN, "trainer.steps=12", "task.seconds=[0.05,0,0]"]

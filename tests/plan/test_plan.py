@@ -32,7 +32,7 @@ def way_of(row):
     [
         pytest.param("batch.mbs=4 comm=fp16", marks=pytest.mark.full),
         "batch.mbs=16 precision=bf16 half_weights=true optim=muon",
-        "batch.mbs=3 comm=int8 ema.decay=0.9 task.dropout=0.1",
+        pytest.param("batch.mbs=3 comm=int8 ema.decay=0.9 task.dropout=0.1", marks=pytest.mark.full),
     ],
 )
 def test_peaks_and_bytes_are_those_of_real_runs(ranks, tmp_path, words):

@@ -20,6 +20,7 @@ def assert_logged(panels, logged):
             assert any(re.fullmatch(pattern, key) for key in logged), f"Nothing logs {name}"
 
 
+@pytest.mark.slow
 def test_a_run_logs_every_metric_of_the_training_sections(ranks, tmp_path):
     text = tmp_path / "text.txt"
     text.write_text("to be or not to be, that is the question\n" * 200)

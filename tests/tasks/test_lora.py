@@ -76,6 +76,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "how"),
     [
@@ -107,6 +108,7 @@ def test_lora_is_pefts_and_exports_both_ways(ranks, base, with_peft, tmp_path, s
     assert "holds the base model" in here("export", tmp_path, base, "--merge").output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [slow(0), 2, 3])
 def test_with_half_weights(ranks, base, with_peft, tmp_path, stage):
     on(
@@ -160,6 +162,7 @@ def test_chosen_layers_of_gpt2_are_merged(ranks, tmp_path):
     assert chatml_loss(after).item() == pytest.approx(summary(tmp_path / "run")["val_loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_and_notices_a_changed_base(ranks, base, with_peft, tmp_path):
     model, folder = shutil.copytree(base.parent, tmp_path / "copy") / "model", tmp_path / "run"
     on(ranks(2), *command(model, folder, *LORA, steps=1)).ok()
@@ -203,6 +206,7 @@ def test_refusals(ranks, base, tmp_path, words, message):
     assert (outcome.status, message in outcome.output) == (2, True), outcome.output
 
 
+@pytest.mark.slow
 def test_a_run_from_before_conversations_goes_on_reading_csv_as_text(ranks, base, tmp_path):
     (tmp_path / "a.csv").write_text("text\n" + "some words, and more\n" * 40)
     shutil.copy(tmp_path / "a.csv", tmp_path / "a.txt")
@@ -243,13 +247,17 @@ def test_the_readmes_commands_train_and_export(base, tmp_path, monkeypatch, manu
 
 
 @pytest.mark.slow
-def test_the_manuals_page_leads_to_a_model_that_answers(tmp_path, monkeypatch, manuals_lines):
+@pytest.mark.parametrize("downloads", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_the_manuals_page_leads_to_a_model_that_answers(
+    base, tmp_path, monkeypatch, manuals_lines, downloads
+):
     monkeypatch.chdir(tmp_path)
     write_chats(tmp_path / "chats.jsonl")
     train, *rest = map(manual.arguments, manuals_lines)
+    train += [] if downloads else [f"task.model={base}"]
     run(*train, "batch.size=2", "trainer.steps=2").ok()
     for words in rest:
         here(*words).ok()
     [block], names = manual.blocks("chat.md", "python"), {}
     exec(block, names)
-    assert len(names["answer"].split()) > 1
+    assert len(names["answer"].split()) > downloads

@@ -215,6 +215,7 @@ def assert_same_course(first, second):
         )
 
 
+@pytest.mark.slow
 def test_a_packed_mixture_goes_on_with_other_ranks(ranks, model, tmp_path):
     output = on(ranks(1), *mixture(model, tmp_path, "whole", "trainer.steps=4")).ok().output
     assert all(word in output for word in ("Cache", "% full", "web: 70.0%"))

@@ -20,6 +20,7 @@ def test_lm_starts_at_chance_learns_and_writes_a_sample(ranks, tmp_path):
     assert "Sample" in outcome.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "adagrad"])
 def test_word2vec_learns_the_same_under_any_split(ranks, tmp_path, optimizer):
     words = ["task=word2vec", "task.width=8", f"optim={optimizer}", "optim.eps=1e-4", "trainer.steps=8"]

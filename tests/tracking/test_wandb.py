@@ -47,6 +47,7 @@ def test_logged_in_tries_the_service_and_one_that_never_answers_stops_nothing(tm
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and key.encode() in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_a_sweep_is_one_group_with_its_trials_charts_and_winner(ranks, tmp_path):
     words = [
         *TOY,
@@ -86,6 +87,7 @@ def test_an_offline_run_that_was_resumed_syncs_to_one_history(ranks, tmp_path):
     assert [(row["_step"], row["step"]) for row in history] == list(enumerate([1, 2, 4, 6, 8]))
 
 
+@pytest.mark.slow
 def test_training_has_a_run_of_its_own_after_wandb_has_failed_in_the_sweep(ranks, tmp_path):
     def sweep_and_train():
         words = ["autotune=grid", "batch.size=1", "autotune.then_train=true", "wandb.mode=offline"]
@@ -134,6 +136,7 @@ class Tabulating(Scripted):
         run.log({"table": wandb.Table(["step"], [[run.step]]), "number": 7})
 
 
+@pytest.mark.slow
 def test_media_go_to_wandb_alone_and_the_best_step_is_in_the_summary(ranks, tmp_path):
     watched = ["trainer.monitor=val/score", "trainer.eval_every=1", "trainer.steps=3", "wandb.mode=offline"]
     on(ranks(2), *command(Tabulating, tmp_path, *watched, scores="[3,1,2]")).ok()

@@ -104,6 +104,7 @@ def test_what_cannot_be_exact_is_refused(ranks, tmp_path, fault, message):
     assert (outcome.status, message in outcome.output) == (2, True), outcome.output
 
 
+@pytest.mark.slow
 def test_the_tuner_may_choose_its_size(ranks, tmp_path):
     assert (
         "Warning"

@@ -118,6 +118,7 @@ def test_patience_ends_the_run_and_the_best_checkpoint_stays(unbroken, ranks, tm
     assert "already finished" in on(ranks(2), *patient(unbroken)).ok().output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [3, 5])
 def test_a_stop_changes_nothing(unbroken, ranks, tmp_path, step):
     words = patient(tmp_path / "run", interrupt=f"[SIGTERM,{step - 1}]", marker=tmp_path / "marker")
@@ -139,6 +140,7 @@ def test_a_kill_changes_nothing(unbroken, tmp_path, step):
     assert_same_run(tmp_path / "run", unbroken)
 
 
+@pytest.mark.slow
 def test_more_patience_goes_on_and_another_monitor_forgets(ranks, tmp_path):
     on(ranks(2), *patient(tmp_path)).ok()
     on(ranks(2), *patient(tmp_path, "trainer.patience=4", "trainer.steps=8")).ok()

@@ -75,6 +75,7 @@ class CostedContrastive(Contrastive):
         return Costed(split)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [CostedClassifier, CostedContrastive])
 @pytest.mark.parametrize(("size", "how"), [(2, "batch.gas=1"), (3, "batch.gas=4 zero.stage=3")])
 def test_the_result_is_the_oracles(ranks, tmp_path, task, size, how):
@@ -109,6 +110,7 @@ class RareAndLong(Classifier):
         return super().losses(model, batch)
 
 
+@pytest.mark.slow
 def test_the_tuner_meets_the_costliest_micro_batch(ranks, tmp_path):
     on(ranks(2), *command(RareAndLong, tmp_path, "autotune=grid")).ok()
     assert summary(tmp_path)["best"]["mbs"] <= 2

@@ -104,6 +104,7 @@ def trained(ranks, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_eval_launches_its_own_ranks_scores_the_whole_split_and_leaves_the_run_alone(trained):
     def run_files():
         return {

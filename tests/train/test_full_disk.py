@@ -67,6 +67,7 @@ def test_four_seconds_cost_a_warning_and_no_line_though_the_task_prints(disk):
     assert [line["step"] for line in metrics(disk / "run")] == list(range(1, 151))
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_meanwhile_waits_for_room(ranks, disk):
     filling = fill_for(2, disk, once=lambda: metrics(disk / "run"))
     on(ranks(2), *RUN, "trainer.steps=20", "task.seconds=[0.02,0,0]", f"output_dir={disk}/run").ok()
@@ -84,6 +85,7 @@ def test_so_does_a_sweep(ranks, disk):
     assert [line["status"] for line in trials(disk / "sweep")] == ["ok", "ok"]
 
 
+@pytest.mark.slow
 def test_a_disk_that_stays_full_fails_the_last_save_and_loses_no_checkpoint(ranks, disk, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     words = [*RUN, f"output_dir={folder}"]

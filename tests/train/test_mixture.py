@@ -137,6 +137,7 @@ def whole(ranks, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_other_ranks_go_on_with_the_same_samples(whole, ranks, tmp_path):
     on(ranks(3), *mixed(tmp_path / "run", "trainer.steps=2", "batch.mbs=2", "zero.stage=3")).ok()
     on(ranks(2), *mixed(tmp_path / "run", "trainer.steps=5", "batch.mbs=3")).ok()

@@ -69,6 +69,7 @@ class NeedsAllSamples(Classifier):
         return {"ratio": 1 / (int(totals["confusion"].sum()) // 11)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "warning"),
     [

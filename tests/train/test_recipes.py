@@ -120,6 +120,7 @@ def test_wsd(decay, expected):
     assert [rate_factor(schedule, step, 10) for step in range(1, 11)] == expected
 
 
+@pytest.mark.slow
 def test_a_cooldown_that_branches_off_is_the_run_that_was_planned_so(ranks, tmp_path):
     wsd = [*MUON, "schedule=wsd", "schedule.warmup_steps=1", "schedule.decay_steps=2"]
     on(

@@ -49,6 +49,7 @@ def test_a_stop_saves_at_one_step_and_the_printed_command_resumes(ranks, tmp_pat
     ]
 
 
+@pytest.mark.slow
 def test_resumes_with_other_ranks_sizes_and_more_steps(ranks, tmp_path):
     on(ranks(1), *RUN, "trainer.steps=9", f"output_dir={tmp_path}/unbroken").ok()
     on(ranks(2), *RUN, "trainer.steps=3", f"output_dir={tmp_path}/run").ok()
@@ -65,6 +66,7 @@ def finished(ranks, tmp_path):
     return words, tmp_path / "run"
 
 
+@pytest.mark.slow
 def test_a_finished_run_or_another_experiment_leaves_the_folder_untouched(finished):
     words, folder = finished
     before = snapshot(folder)
@@ -109,6 +111,7 @@ def test_a_resume_that_only_the_ranks_can_refuse_leaves_the_folder_untouched(ran
     assert results() == before
 
 
+@pytest.mark.slow
 def test_a_stopped_multirun_prints_the_command_for_all_its_jobs_and_saves_no_secret(ranks, tmp_path):
     words = [*RUN, "trainer.steps=4", "-m", "seed=0,1", "launch.env.MY_TOKEN=hush-hush"]
     stopped = on(ranks(2), *words, *stop_in(3, tmp_path / "marker"), f"output_dir={tmp_path}/all")
@@ -132,6 +135,7 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "damage"),
     [

@@ -26,6 +26,7 @@ def first(ranks, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "how"),
     [
@@ -67,6 +68,7 @@ def test_what_differs_is_named_and_the_rest_is_loaded(first, ranks, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "run"), fresh | kept, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_all_goes_on_with_the_new_settings_and_resumes_without_its_start(first, ranks, tmp_path):
     start, run = shutil.copytree(first, tmp_path / "start"), tmp_path / "run"
     common = ["optim.momentum=0.9", "batch.size=7", "zero.stage=3"]
@@ -97,6 +99,7 @@ def test_all_takes_the_new_rate_and_momentum(first, ranks, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_refusals(first, ranks, tmp_path):
     save_file({"encoder.weight": torch.ones(2)}, tmp_path / "other.safetensors")
     torch.save({}, tmp_path / "model.pt")
