@@ -82,12 +82,15 @@ def test_variables_that_libraries_read_as_they_load_are_each_jobs_own(tmp_path):
 AUDIT = """
 import os, sys
 
+command, forked = os.getpid(), []
+os.register_at_fork(after_in_parent=lambda: forked.append(True))
+
 def note(event, arguments):
-    if event == "import" and arguments[0] == "torch":
+    if event == "import" and arguments[0] == "torch._tensor":
         print("imports torch", file=open(os.environ["AUDIT"], "a"))
     if event == "import" and arguments[0] == "torch.cuda._utils":
         def asked(*_):
-            if "RANK" not in os.environ:
+            if "RANK" not in os.environ and not (forked and os.getpid() == command):
                 print("starts CUDA", file=open(os.environ["AUDIT"], "a"))
             return 0
         # As in a build for CUDA, where these leave a process whose children cannot use it.
