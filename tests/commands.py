@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -85,9 +86,8 @@ class Process:
         self._output = tempfile.NamedTemporaryFile("r")  # noqa: SIM115 (`__exit__` closes it)
         variables = os.environ | {"HYDRASPEED_TEST_MARK": str(self._mark)} | (env or {})
         if program is None and env is None:
-            self._poll, pid = warm.start(
-                words, cwd or Path.cwd(), variables, self._output.name, self._mark, dict(clocks)
-            )
+            command = partial(warm.be_the_program, words, self._output.name, self._mark, dict(clocks))
+            self._poll, pid = warm.fork(command, cwd, variables)
         else:
             assert not clocks
             with Path(self._output.name).open("a") as output:

@@ -1,26 +1,24 @@
 """Real gloo ranks that stay warm between tests."""
 
 import gc
-import multiprocessing
 import os
 import pickle
+import signal
 import tempfile
+import time
 import traceback
 from datetime import timedelta
-from multiprocessing.connection import wait
+from functools import partial
+from multiprocessing.connection import Client, Listener, wait
 
 import cloudpickle
 import pytest
 
 from tests import warm
 
-# Forked from a process that has already paid for the imports, a new group takes a fraction of a second.
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(warm.MODULES)
 
-
-def _serve(rank, size, per_node, store_path, pipe, environment):
-    os.environ.update(environment)
+def _serve(rank, size, per_node, folder):
+    pipe = Client(f"{folder}/{rank}")
     # With these set, `main` takes this process for one that torchrun has started.
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1")
     os.environ.update(LOCAL_RANK=str(rank % per_node), LOCAL_WORLD_SIZE=str(per_node))
@@ -30,7 +28,7 @@ def _serve(rank, size, per_node, store_path, pipe, environment):
     from hydraspeed.comm.process_groups import init_world
 
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", rank=rank, world_size=size, store=dist.FileStore(store_path, size))
+    dist.init_process_group("gloo", rank=rank, world_size=size, store=dist.FileStore(f"{folder}/store", size))
     init_world(timedelta(seconds=100))
     while True:
         # Walking all that torch has imported would otherwise take half the time of a short run.
@@ -79,25 +77,19 @@ class Ranks:
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
-            ours, theirs = CONTEXT.Pipe()
-            arguments = (
-                rank,
-                self.size,
-                self._per_node,
-                f"{self._folder.name}/store",
-                theirs,
-                dict(os.environ),
-            )
-            process = CONTEXT.Process(target=_serve, args=arguments)
-            process.start()
-            theirs.close()
-            self._processes.append(process)
-            self._pipes.append(ours)
+            with Listener(f"{self._folder.name}/{rank}") as listener:
+                self._processes.append(
+                    warm.fork(partial(_serve, rank, self.size, self._per_node, self._folder.name))
+                )
+                self._pipes.append(listener.accept())
 
     def close(self):
-        for process in self._processes:
-            process.kill()
-            process.join()
+        for poll, pid in self._processes:
+            os.killpg(pid, signal.SIGKILL)
+            while poll() is None:
+                time.sleep(0.005)
+        for pipe in self._pipes:
+            pipe.close()
         if self._processes:
             self._folder.cleanup()
         self._processes, self._pipes = [], []

@@ -1,10 +1,11 @@
-"""Commands that start with their imports done, and are otherwise the program that a user starts."""
+"""Processes that start with their imports done."""
 
 import atexit
 import functools
 import os
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,7 +16,8 @@ from hydraspeed.launch.signals import STOP_SIGNALS
 
 # What many tests' processes would each spend seconds on.
 MODULES = [
-    __name__,
+    "tests.commands",
+    "tests.ranks",
     "torch._dynamo",
     "hydraspeed.cli.entry",
     "hydraspeed.launch.rank_main",
@@ -28,9 +30,11 @@ MODULES = [
 ]
 
 
-def start(*arguments):
+def fork(work, cwd=None, variables=None):
     """A function that polls for its exit status, and its pid."""
-    pid = _server().fork(functools.partial(_be_the_program, *arguments))
+    pid = _server().fork(
+        functools.partial(_as_a_new_process, work, cwd or Path.cwd(), variables or dict(os.environ))
+    )
     return functools.partial(_server().reap, pid), pid
 
 
@@ -42,18 +46,22 @@ def _server():
     return server
 
 
-def _be_the_program(words, cwd, variables, output, mark, clocks):
-    psutil.Process().rlimit(psutil.RLIMIT_LOCKS, (mark, psutil.RLIM_INFINITY))
+def _as_a_new_process(work, cwd, variables):
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    for stream in (1, 2):
-        os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), stream)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
-    atexit._clear()  # What the imports have set up, such as W&B's temporary folder, serves later commands too.
+    atexit._clear()  # What the imports have set up, such as W&B's temporary folder, serves later ones too.
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(variables)
-    sys.argv, sys.path[0] = ["hydraspeed", *words], str(cwd)
+    work()
+
+
+def be_the_program(words, output, mark, clocks):
+    psutil.Process().rlimit(psutil.RLIMIT_LOCKS, (mark, psutil.RLIM_INFINITY))
+    for stream in (1, 2):
+        os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), stream)
+    sys.argv, sys.path[0] = ["hydraspeed", *words], str(Path.cwd())
     for name, seconds in clocks.items():
         pytest.MonkeyPatch().setattr(f"hydraspeed.{name}", seconds)
     # Here torch has been imported, but just as the program would have.
