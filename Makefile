@@ -34,7 +34,9 @@ gpu-check:
 
 .venv/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
+	@# On all cores, where pip would take one. Some packages ship files that are not for this Python.
+	@$(BIN)/python -m compileall -qq -j0 .venv/lib || true
 	touch $@
 
 # The peers get an environment of their own, so that the product never comes to need them.
