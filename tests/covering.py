@@ -10,6 +10,13 @@ from itertools import combinations
 import pytest
 
 
+def in_full(*cases):
+    """For `parametrize`: cases that only `make test-full` runs."""
+    return [
+        pytest.param(*each if isinstance(each, tuple) else [each], marks=pytest.mark.full) for each in cases
+    ]
+
+
 def cover(cases, strength, seed):
     """Greedily, the numbers of some of these dicts. The seed breaks ties, so that tests differ in what they keep."""
     meetings = [set(combinations(sorted(case.items()), min(strength, len(case)))) for case in cases]

@@ -16,6 +16,7 @@ from tests.commands import ROOT, here, lines, metrics, run, summary
 PROJECT = ROOT / "examples" / "own_task"
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_own_task_through_the_console_script(tmp_path):
     script = [Path(sys.executable).with_name("hydraspeed")]

@@ -16,7 +16,8 @@ from tests.commands import ROOT, run, summary, trials
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 SMALL = ["task.layers=1", "task.width=16", "trainer.steps=3", "trainer.eval_samples=4", "batch.size=4"]
-CLEAN = {"PYTHONPATH": "", "WANDB_MODE": "offline"}
+# Python compiles only what is imported, and keeps that.
+CLEAN = {"PYTHONPATH": "", "WANDB_MODE": "offline", "PYTHONDONTWRITEBYTECODE": ""}
 TORCH_AND_ITS_LIBRARIES = ("torch", "triton", "nvidia", "cuda", "sympy")
 DEEPSPEED_SCRIPT = """
 import deepspeed, torch
@@ -35,7 +36,7 @@ def call(*command, cwd=None):
 
 class Environment:
     def __init__(self, folder):
-        call(sys.executable, "-m", "venv", folder)
+        call(sys.executable, "-m", "venv", "--without-pip", folder)
         self.python, self.script = folder / "bin" / "python", folder / "bin" / "hydraspeed"
         [self.packages] = folder.glob("lib/*/site-packages")
 
@@ -49,7 +50,7 @@ class Environment:
         (self.packages / "borrowed.pth").write_text(f"{links}\n")
 
     def pip(self, *words):
-        call(self.python, "-m", "pip", "--quiet", *words)
+        call(sys.executable, "-m", "pip", "--python", self.python, "--quiet", *words)
 
     def hydraspeed(self, *words, cwd):
         return run(*words, program=[self.script], cwd=cwd, env=CLEAN)
@@ -57,23 +58,6 @@ class Environment:
     def files(self):
         found = [*self.packages.glob("hydraspeed/**/*"), *self.packages.glob("hydra_plugins/hydraspeed*")]
         return {path: path.read_bytes() for path in found if path.is_file() and path.suffix != ".pyc"}
-
-    def runs_each_command(self, folder):
-        run(
-            "train", "comm=fp16", *SMALL, program=[self.python, "-m", "hydraspeed"], cwd=folder, env=CLEAN
-        ).ok()
-        [results] = folder.glob("outputs/*/*")
-        assert (summary(results)["status"], summary(results)["comm_dtype"]) == ("done", "fp16")
-        assert (results / "report.html").exists() and list(results.glob("wandb/offline-run-*"))
-        self.hydraspeed("--multirun", "autotune=grid", *SMALL, cwd=folder).ok()
-        [sweep] = set(folder.glob("outputs/*/*")) - {results}
-        assert [line["status"] for line in trials(sweep)] == ["ok", "ok"]
-        assert "val/loss" in self.hydraspeed("eval", results, cwd=folder).ok().output
-        assert "largest mbs" in self.hydraspeed("plan", *SMALL, cwd=folder).ok().output
-        assert "Verified" in self.hydraspeed("verify", *SMALL, cwd=folder).ok().output
-        assert [path.name for path in folder.iterdir()] == ["outputs"]
-        (folder / "script.py").write_text(DEEPSPEED_SCRIPT)
-        assert "step 1" in self.hydraspeed("exec", "script.py", cwd=folder).ok().output
 
 
 @pytest.fixture(scope="module")
@@ -95,14 +79,38 @@ def installed(repository, tmp_path_factory):
     environment = Environment(folder / "venv")
     environment.borrow_torch(folder / "borrowed")
     environment.pip("wheel", "--no-deps", "--wheel-dir", folder, repository)
-    environment.pip("install", "--constraint", ROOT / "constraints.txt", *folder.glob("*.whl"))
+    environment.pip(
+        "install", "--no-compile", "--constraint", ROOT / "constraints.txt", *folder.glob("*.whl")
+    )
     return environment
 
 
 def test_from_a_wheel(installed, tmp_path):
     assert (installed.packages / "hydraspeed" / "py.typed").exists()
     assert installed.hydraspeed("--version", cwd=tmp_path).ok().output == f"hydraspeed {__version__}\n"
-    installed.runs_each_command(tmp_path)
+    sources = {
+        path.relative_to(ROOT) for path in ROOT.glob("hydraspeed/**/*.py") if "_plugins" not in path.parts
+    }
+    assert sources <= {path.relative_to(installed.packages) for path in installed.files()}
+    words = ["--multirun", "autotune=grid", "comm=fp16", "autotune.then_train=true", *SMALL]
+    run("train", *words, program=[installed.python, "-m", "hydraspeed"], cwd=tmp_path, env=CLEAN).ok()
+    [sweep] = tmp_path.glob("outputs/*/*")
+    assert [line["status"] for line in trials(sweep)] == ["ok", "ok"]
+    results = sweep / "train"
+    assert (summary(results)["status"], summary(results)["comm_dtype"]) == ("done", "fp16")
+    assert (results / "report.html").exists() and list(results.glob("wandb/offline-run-*"))
+    assert [path.name for path in tmp_path.iterdir()] == ["outputs"]
+    (tmp_path / "script.py").write_text(DEEPSPEED_SCRIPT)
+    assert "step 1" in installed.hydraspeed("exec", "script.py", cwd=tmp_path).ok().output
+
+
+@pytest.mark.full
+def test_the_other_commands(installed, tmp_path):
+    installed.hydraspeed(*SMALL, "output_dir=run", cwd=tmp_path).ok()
+    assert "val/loss" in installed.hydraspeed("eval", "run", cwd=tmp_path).ok().output
+    assert "largest mbs" in installed.hydraspeed("plan", *SMALL, cwd=tmp_path).ok().output
+    assert "Verified" in installed.hydraspeed("verify", *SMALL, cwd=tmp_path).ok().output
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
 @pytest.mark.parametrize(
@@ -114,6 +122,7 @@ def test_a_missing_extra_names_its_install_command(installed, tmp_path, words, e
     assert f"pip install 'hydraspeed[{extra}]'" in outcome.output
 
 
+@pytest.mark.full
 def test_from_a_git_url(installed, repository):
     from_the_wheel = installed.files()
     installed.pip("uninstall", "--yes", "hydraspeed")
@@ -123,7 +132,9 @@ def test_from_a_git_url(installed, repository):
 
 
 def test_optuna_tunes_the_learning_rate(installed, tmp_path, manuals_lines):
-    installed.pip("install", "--constraint", ROOT / "constraints.txt", "hydra-optuna-sweeper==1.3.0")
+    installed.pip(
+        "install", "--no-compile", "--constraint", ROOT / "constraints.txt", "hydra-optuna-sweeper==1.3.0"
+    )
     [words] = map(manual.arguments, manuals_lines)
     few = ["hydra.sweeper.n_trials=2", "launch.ranks_per_node=1", "wandb.mode=disabled"]
     outcome = installed.hydraspeed(*words, *SMALL, *few, "output_dir=search", cwd=tmp_path).ok()

@@ -94,6 +94,7 @@ def fresh_ranks(ranks):
     ranks(2).close()
 
 
+@pytest.mark.full
 @pytest.mark.slow
 @pytest.mark.usefixtures("fresh_ranks")
 def test_the_plan_rules_a_size_out_and_the_winner_fits(ranks, tmp_path):
@@ -121,6 +122,7 @@ def test_a_trial_far_above_the_limit_never_gets_its_memory(ranks, tmp_path):
     assert "allocate" in trials(tmp_path)[1]["reason"]
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_when_even_size_one_does_not_fit(ranks, tmp_path):
     outcome = on(ranks(2), *GRID, "autotune.memory_limit_mb=10", f"output_dir={tmp_path}")
@@ -163,6 +165,7 @@ def test_capped_lets_the_batch_shrink_under_the_cap(ranks, tmp_path):
     ]
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_full_recomputes_only_if_memory_is_short(ranks, tmp_path):
     on(ranks(2), *TOY, "autotune=full", "batch.size=4", STEEP, f"output_dir={tmp_path}").ok()

@@ -79,6 +79,7 @@ def test_tasks_that_cannot_meet_are_refused(variables, cause):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("launches", [1, pytest.param(2, marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     "mpirun",
     [
@@ -86,10 +87,10 @@ def test_tasks_that_cannot_meet_are_refused(variables, cause):
         "mpirun.openmpi --allow-run-as-root --oversubscribe",
     ],
 )
-def test_two_launches_at_once_each_join_their_own_tasks(mpirun):
+def test_launches_at_once_each_join_their_own_tasks(mpirun, launches):
     if not shutil.which(mpirun.split()[0]):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {mpirun.split()[0]}")
     with ExitStack() as stack:
         program = [*mpirun.split(), "-n", "2", sys.executable]
-        for launch in [stack.enter_context(Process(SCRIPT, program=program)) for _ in range(2)]:
+        for launch in [stack.enter_context(Process(SCRIPT, program=program)) for _ in range(launches)]:
             assert_joined(launch.finish().ok().output, 2, per_node=2)

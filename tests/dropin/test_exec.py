@@ -111,6 +111,7 @@ def test_the_manuals_commands_train_on_two_ranks(script, tmp_path, manuals_lines
             result.unlink()
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_transformers_loads_a_model_sharded_and_saves_it_from_one_rank(script, tmp_path):
     text = """

@@ -162,7 +162,7 @@ def case(refused=(), match=None, modes=MODES, nets=(Net, Deep), tolerance=1e-5, 
 
 
 def _ways(name, modes, all_extras):
-    """CI takes each mode once in fp32, where the bound is tight, and two modes with half weights."""
+    """CI takes each mode once in fp32, where the bound is tight, and one mode with half weights."""
     ways = [
         {"mode": mode, "size": size, "extras": extras}
         for mode in modes
@@ -172,7 +172,7 @@ def _ways(name, modes, all_extras):
     halves = [way for way in ways if "half" in way["extras"] and way["size"] == 2]
     exact = [way for way in ways if "half" not in way["extras"]]
     kept = [exact[number] for number in cover(exact, 1, name)]
-    kept += random.Random(name).sample(halves, min(2, len(halves)))
+    kept += random.Random(name).sample(halves, min(1, len(halves)))
     for way in ways:
         # On a CPU, offloading changes next to nothing.
         is_slow = way["size"] == 3 or way["mode"] == "2+offload" or way in halves

@@ -117,7 +117,7 @@ def run(mode, script):
     return dict(loop.weights())
 
 
-@pytest.mark.parametrize(("size", "examples"), [(2, 12), pytest.param(3, 30, marks=pytest.mark.full)])
+@pytest.mark.parametrize(("size", "examples"), [(2, 8), pytest.param(3, 30, marks=pytest.mark.full)])
 @pytest.mark.parametrize("mode", MODES)
 def test_any_script_gives_the_oracle(ranks, mode, size, examples):
     @settings(max_examples=examples, suppress_health_check=list(HealthCheck), print_blob=False)

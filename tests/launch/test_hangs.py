@@ -70,6 +70,7 @@ def test_at_stage_3_the_others_wait_in_a_gather_and_are_not_named(tmp_path):
     assert [rank for rank, _ in hang_messages(outcome.output)] == ["1"]
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_a_rank_that_never_connects_is_named(tmp_path):
     path = customized(

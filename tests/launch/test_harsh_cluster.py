@@ -25,6 +25,7 @@ def from_the_login_node(cluster, name, *words):
     return Process(*RUN, *TWO_NODES, *words, f"output_dir={cluster.shared / name}", program=program)
 
 
+@pytest.mark.full
 def test_a_finished_job_is_done_though_its_files_show_late(cluster):
     cluster.delay(8)
     with from_the_login_node(cluster, "late", "trainer.steps=3") as command:
@@ -48,9 +49,7 @@ BLOWS = {
 }
 
 
-@pytest.mark.parametrize(
-    "blows", [["rank", "first node"], pytest.param([*BLOWS], marks=pytest.mark.full)], ids=len
-)
+@pytest.mark.parametrize("blows", [["first node"], pytest.param([*BLOWS], marks=pytest.mark.full)], ids=len)
 def test_a_run_that_is_killed_on_either_host_ends_as_an_unbroken_one(cluster, ranks, tmp_path, blows):
     words = [f"trainer.steps={60 * len(blows)}", "checkpoint.every=7", "zero.stage=2", "comm=fp16"]
     on(ranks(2), *RUN, *words, "checkpoint.every=null", f"output_dir={tmp_path}").ok()
@@ -67,7 +66,7 @@ def test_a_run_that_is_killed_on_either_host_ends_as_an_unbroken_one(cluster, ra
                     if "python" in process.exe():
                         process.send_signal(number)
         output = command.finish().ok().output
-    assert all(BLOWS[blow][2] in output for blow in blows), output
+    assert all(said in output for said in ["across 2 nodes", *(BLOWS[blow][2] for blow in blows)]), output
     assert output.count("is queued") == 1 + sum("node" in blow for blow in blows)
     assert "damaged" not in output
     assert_same_run(folder, tmp_path)

@@ -73,7 +73,7 @@ def test_ctrl_c_inside_a_library_that_wraps_it(tmp_path, monkeypatch, words):
     ("fault", "said"),
     [
         ("SIGKILL", "killed by SIGKILL"),
-        ("kill_worker", "loader's worker"),
+        pytest.param("kill_worker", "loader's worker", marks=pytest.mark.full),
         pytest.param("hang", "no progress for 5 s", marks=pytest.mark.full),
     ],
 )

@@ -69,6 +69,7 @@ def test_trains_over_both_nodes_with_every_kind_of_option(ranks, tmp_path):
     assert_same_run(folder, tmp_path / "local")
 
 
+@pytest.mark.full
 def test_fit_and_eval_run_over_both_nodes(tmp_path):
     class OnlyHere(Classifier):
         pass
@@ -112,6 +113,7 @@ def test_a_failing_rank_fails_the_job(tmp_path):
     assert state(tmp_path) == "FAILED"
 
 
+@pytest.mark.full
 def test_a_job_killed_for_memory_says_so_and_offers_a_smaller_mbs(tmp_path):
     fault = ["task.fault=hog", "+task.when={rank:1,pass:3}", "launch.mem_gb=1.5"]
     outcome = here(*RUN, *TWO_NODES, *fault, f"output_dir={tmp_path}")
@@ -143,6 +145,7 @@ def test_ctrl_c_saves_and_cancels(tmp_path):
     assert f"To resume after step {metrics(tmp_path)[-1]['step']}" in outcome.output
 
 
+@pytest.mark.full
 def test_a_lost_terminal_leaves_the_job_running_and_its_folder_taken(tmp_path, unbroken):
     words = [*LONG, *TWO_NODES, f"output_dir={tmp_path}"]
     with Process(*words) as command:
@@ -175,6 +178,7 @@ def test_a_multirun_is_one_array_that_keeps_its_limit_and_survives_a_failure(tmp
     assert not [path for path, content in snapshot(tmp_path).items() if b"hush-" in content]
 
 
+@pytest.mark.full
 def test_ctrl_c_has_a_multiruns_running_jobs_save_and_cancels_the_rest(tmp_path):
     words = [*LONG, *ONE_NODE, "trainer.steps=9999", "checkpoint.every=null", "launch.max_jobs=2"]
     with Process(
@@ -210,6 +214,7 @@ def test_no_job_of_a_multirun_starts_if_slurm_refuses_one(tmp_path):
     assert not list(tmp_path.glob("logs/slurm/*_log.*"))
 
 
+@pytest.mark.full
 def test_the_shell_of_another_allocation_is_as_good_as_a_clean_one(tmp_path):
     inherited = {"SLURM_JOB_ID": "1", "SLURM_MEM_PER_CPU": "100", "SLURM_CPU_BIND": "mask_cpu:0xF000"}
     inherited |= {"SLURM_ARRAY_JOB_ID": "1", "SLURM_ARRAY_TASK_ID": "5", "SRUN_CPUS_PER_TASK": "64"}
@@ -221,6 +226,7 @@ def test_the_shell_of_another_allocation_is_as_good_as_a_clean_one(tmp_path):
     assert "Network=kept" in slurm("scontrol", "show", "job", job_id(tmp_path))
 
 
+@pytest.mark.full
 def test_a_job_that_squeue_misses_for_a_moment_has_not_ended(tmp_path):
     """As happens while SLURM signals or requeues it."""
     squeue = tmp_path / "squeue"
@@ -244,6 +250,7 @@ def test_typed_gpus_are_granted_with_their_share_of_the_cores(tmp_path, gpus):
     assert "CPUs/Task=4" in job
 
 
+@pytest.mark.full
 def test_a_rank_that_cannot_see_its_gpu_fails(tmp_path):
     outcome = here(
         *RUN,

@@ -83,6 +83,7 @@ def test_the_largest_mbs_fits_and_the_next_does_not():
     assert chosen["backward.recompute"] == "false" and chosen["batch.size"] == "512"
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_a_model_far_larger_than_this_machine_from_its_config_alone(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"vocab_size": 4_000_000}))
@@ -123,6 +124,7 @@ class Branches(Classifier):
         return {"label": nn.functional.cross_entropy(logits, batch[1], reduction="sum")}
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_a_line_that_needs_values_is_named_and_the_state_is_given_alone(tmp_path):
     outcome = run("plan", *command(Branches, tmp_path / "run", "optim=adamw", on_output=True)).ok()

@@ -51,6 +51,7 @@ def plain_loss(model, samples):
     return total / sum(row.numel() - 1 for row in rows)
 
 
+@pytest.mark.covering(1)
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize(
     "split",

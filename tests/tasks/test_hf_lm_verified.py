@@ -3,6 +3,7 @@
 import pytest
 
 from tests.commands import on
+from tests.covering import in_full
 from tests.tasks.tiny_models import CHATS, save_model, write_chats, write_lines
 
 LORA, PACKED = "task.lora.rank=2", "task.pack=true task.context=96"
@@ -22,9 +23,8 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize(
     "words",
     [
-        "batch.mbs=2",
+        *in_full("batch.mbs=2", f"{LORA} optim=muon zero.stage=2 comm=fp16 batch.mbs=1"),
         f"{LORA} zero.stage=3 backward=recompute",
-        f"{LORA} optim=muon zero.stage=2 comm=fp16 batch.mbs=1",
         f"{LORA} {PACKED} precision=bf16 half_weights=true zero.stage=1 ema.decay=0.5",
         f"{MIXED} {PACKED} task.from_scratch=true optim=muon zero.stage=3 data.workers=1",
     ],

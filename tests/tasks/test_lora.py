@@ -14,6 +14,7 @@ from hydraspeed.engine.checkpoint.reader import Checkpoint
 from hydraspeed.train.saved import saved_steps
 from tests import manual
 from tests.commands import ROOT, here, losses, metrics, on, run, summary
+from tests.covering import in_full
 from tests.tasks.test_passes import NO_DROPOUT
 from tests.tasks.tiny_models import CHATML, CHATS, chatml_loss, save_model, write_chats
 
@@ -72,18 +73,16 @@ def with_peft(ranks, base, tmp_path_factory):
     return train_plainly(model), model
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "how"),
     [
         (2, "zero.stage=0"),
-        slow(3, "zero.stage=3 backward=recompute batch.mbs=1"),
-        slow(2, "zero.stage=1 batch.balance=false backward=recompute"),
-        slow(2, "zero.stage=2 batch.mbs=2 zero.offload=cpu"),
+        (3, "zero.stage=3 backward=recompute batch.mbs=1"),
+        *in_full(
+            (2, "zero.stage=1 batch.balance=false backward=recompute"),
+            (2, "zero.stage=2 batch.mbs=2 zero.offload=cpu"),
+        ),
     ],
 )
 def test_lora_is_pefts_and_exports_both_ways(ranks, base, with_peft, tmp_path, size, how):
@@ -109,7 +108,7 @@ def test_lora_is_pefts_and_exports_both_ways(ranks, base, with_peft, tmp_path, s
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", [slow(0), 2, 3])
+@pytest.mark.parametrize("stage", [2, *in_full(0, 3)])
 def test_with_half_weights(ranks, base, with_peft, tmp_path, stage):
     on(
         ranks(2),
@@ -128,7 +127,10 @@ def test_with_half_weights(ranks, base, with_peft, tmp_path, stage):
     assert found[0] - found[1] == pytest.approx(expected[0] - expected[1], rel=0.2)
 
 
-@pytest.mark.parametrize(("kind", "settings"), [("llama", {}), slow("mixtral", {"num_local_experts": 2})])
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("llama", {}), pytest.param("mixtral", {"num_local_experts": 2}, marks=pytest.mark.slow)],
+)
 def test_a_whole_model_at_stage_3_with_a_template_of_the_users(ranks, tmp_path, kind, settings):
     model = save_model(tmp_path / "model", kind, template=None, **settings)
     write_chats(tmp_path / "chats.jsonl")

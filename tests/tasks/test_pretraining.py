@@ -161,7 +161,7 @@ def test_lm_reads_token_files_end_to_end(tmp_path):
     assert read(folder) == read(folder / "[0-9].*") == read(tmp_path / "whole.npy")
 
 
-@pytest.mark.parametrize("kind", [pytest.param("gpt2", marks=pytest.mark.full), "mixtral"])
+@pytest.mark.parametrize("kind", ["gpt2", pytest.param("mixtral", marks=pytest.mark.full)])
 @pytest.mark.slow
 def test_new_weights_are_transformers_own_and_alike_at_every_stage(ranks, tmp_path, kind):
     folder = save_model(tmp_path / "model", kind, hidden_size=64, num_hidden_layers=8, num_local_experts=2)

@@ -29,6 +29,7 @@ def release(tmp_path):
     return tmp_path / "release"
 
 
+@pytest.mark.full
 def test_its_csv_stays_text_for_a_resume_an_eval_and_an_export(ranks, release, tmp_path):
     model, path = save_model(tmp_path / "model", tie_word_embeddings=True), tmp_path / "notes.csv"
     write_csv(path, [{"id": number, "text": f"Note, {number * 'é'}"} for number in range(30)], "utf-16")

@@ -106,16 +106,16 @@ def labels_of(folder):
 
 
 @pytest.mark.slow
-def test_a_key_beats_wandbs_variable_which_beats_the_default(tmp_path):
+def test_a_key_beats_wandbs_variable_which_beats_the_default(tmp_path, monkeypatch):
     variables = {
         "WANDB_NAME": "variable",
         "WANDB_RUN_GROUP": "team",
         "WANDB_TAGS": "a,b",
         "WANDB_MODE": "offline",
     }
-    run(
-        *RUN, "launch=debug", "wandb.name=key", "wandb.notes=why", f"output_dir={tmp_path}", env=variables
-    ).ok()
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    run(*RUN, "launch=debug", "wandb.name=key", "wandb.notes=why", f"output_dir={tmp_path}").ok()
     assert labels_of(tmp_path) == ["key", "team", ["a", "b"], "why"]
 
 

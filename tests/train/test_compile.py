@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.commands import on, run
+from tests.covering import in_full
 from tests.engine.oracle import STAGES
 from tests.stalling import stall
 from tests.toy import Toy
@@ -35,7 +36,7 @@ def test_compiling_is_no_hang(tmp_path):
     [
         (STAGES[2], False),
         (3, True),
-        *(pytest.param(*each, marks=pytest.mark.full) for each in [(0, True), (3, False)]),
+        *in_full((0, True), (3, False)),
     ],
 )
 def test_with_accumulation_retained_graphs_recomputation_and_sharding(ranks, tmp_path, stage, recompute):

@@ -12,6 +12,7 @@ from hydraspeed.train.course import Course
 from hydraspeed.train.monitor import Monitor
 from hydraspeed.train.saved import saved_steps
 from tests.commands import assert_same_run, here, metrics, on, run, summary, weights
+from tests.covering import in_full
 from tests.experiments import Classifier, Scripted, command, tower
 
 SCORES = "[1,5,nan,7,7,2,3,9,9,9]"
@@ -170,7 +171,7 @@ class Unfreezes(Classifier):
             model[1][0].eval()
 
 
-@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("stage", [3, *in_full(0, 2)])
 @pytest.mark.slow
 def test_what_after_step_has_switched_survives_a_resume(ranks, tmp_path, stage):
     common = [

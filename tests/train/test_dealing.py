@@ -75,6 +75,7 @@ class CostedContrastive(Contrastive):
         return Costed(split)
 
 
+@pytest.mark.covering(1)
 @pytest.mark.slow
 @pytest.mark.parametrize("task", [CostedClassifier, CostedContrastive])
 @pytest.mark.parametrize(("size", "how"), [(2, "batch.gas=1"), (3, "batch.gas=4 zero.stage=3")])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.commands import here, lines, metrics, on, snapshot, summary, weights
+from tests.covering import in_full
 from tests.experiments import Classifier, command, oracle, points, scores
 
 QUICK = [(1, 0), (2, 2), (3, 0), (3, 3)]
@@ -71,15 +72,12 @@ def test_f1_the_average_and_predictions_are_the_oracles(ranks, tmp_path, size, s
     [
         "zero.stage=0 comm=fp16",
         "zero.stage=2 precision=bf16 half_weights=true",
-        *(
-            pytest.param(each, marks=pytest.mark.slow)
-            for each in (
-                "zero.stage=0 precision=bf16 half_weights=true",
-                "zero.stage=3 precision=bf16 half_weights=true",
-                "zero.stage=1 zero.offload=cpu",
-                "zero.stage=3 zero.offload=cpu",
-                "zero.stage=2 optim._target_=torch.optim.Adafactor ~optim.momentum ~optim.nesterov",
-            )
+        pytest.param("zero.stage=3 precision=bf16 half_weights=true", marks=pytest.mark.slow),
+        *in_full(
+            "zero.stage=0 precision=bf16 half_weights=true",
+            "zero.stage=1 zero.offload=cpu",
+            "zero.stage=3 zero.offload=cpu",
+            "zero.stage=2 optim._target_=torch.optim.Adafactor ~optim.momentum ~optim.nesterov",
         ),
     ],
 )

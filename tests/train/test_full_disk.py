@@ -57,6 +57,7 @@ def fill_for(seconds, disk, once):
     return thread
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_four_seconds_cost_a_warning_and_no_line_though_the_task_prints(disk):
     words = [*RUN, "trainer.steps=150", "task.seconds=[0.04,0,0]", "task.fault=chatter", "wandb.mode=offline"]

@@ -9,6 +9,7 @@ import torch
 
 from hydraspeed.launch.lock import claim
 from tests.commands import TOY, assert_same_run, here, losses, metrics, on, snapshot, summary, weights
+from tests.covering import in_full
 
 # 20 samples in steps of 5: an epoch ends after every fourth step.
 RUN = [
@@ -32,7 +33,7 @@ def stop_in(step, marker):
         (4, 0),
         (7, 2),
         *(pytest.param(*each, marks=pytest.mark.slow) for each in [(8, 0), (7, 3)]),
-        *(pytest.param(*each, marks=pytest.mark.full) for each in [(7, 0), (7, 1)]),
+        *in_full((7, 0), (7, 1)),
     ],
 )
 def test_a_stop_saves_at_one_step_and_the_printed_command_resumes(ranks, tmp_path, step, stage):

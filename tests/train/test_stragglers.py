@@ -4,6 +4,7 @@ import pytest
 
 from hydraspeed.train.stragglers import Stragglers
 from tests.commands import TOY, on
+from tests.covering import in_full
 from tests.engine.oracle import STAGES
 
 
@@ -25,9 +26,7 @@ def test_noise_turns_tiny_steps_and_larger_shares_name_nobody():
     assert not named([[0.2, 0.1, 0.1]] * 100, samples=(2, 1, 1))
 
 
-@pytest.mark.parametrize(
-    "stage", [pytest.param(each, marks=[pytest.mark.full] * (each in (1, 2))) for each in STAGES]
-)
+@pytest.mark.parametrize("stage", [0, *in_full(*STAGES[1:])])
 @pytest.mark.slow
 def test_a_run_warns_once_with_the_host_though_it_logs_no_step(ranks, tmp_path, stage):
     words = [*TOY, "trainer.steps=28", "trainer.log_every=1000", "task.fault=dawdle", "+task.when={rank:1}"]
