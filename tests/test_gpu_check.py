@@ -122,6 +122,10 @@ def test_a_part_that_hangs_is_ended_with_its_ranks(tmp_path):
     assert table(outcome) == [["sweep", TWO, "FAIL", "the part timed out after 15 s"]]
 
 
+def test_the_gpu_tests_can_be_collected_with_only_what_it_asks_for(tmp_path):
+    assert table(gpu_check(tmp_path, *REHEARSAL, "tests").ok())[0][:3] == ["CUDA tests", "per test", "SKIP"]
+
+
 def test_without_a_gpu_it_says_so_and_starts_nothing(tmp_path):
     outcome = gpu_check(tmp_path, CUDA_VISIBLE_DEVICES="")
     assert outcome.status != 0
