@@ -127,6 +127,12 @@ def test_clipping(ranks, size, stage):
     assert_like_oracle(ranks(size), retained, gradient_clipping=0.05, stage=stage)
 
 
+@every_stage
+def test_clipping_is_of_the_gradient_without_its_loss_scale(ranks, stage):
+    fp16 = {"enabled": True, "initial_scale_power": 8}
+    assert_like_oracle(ranks(2), retained, gradient_clipping=0.05, stage=stage, fp16=fp16, tolerance=2e-4)
+
+
 class AppliedTwice(nn.Module):
     def __init__(self, reentrant):
         super().__init__()

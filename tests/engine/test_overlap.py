@@ -92,6 +92,14 @@ def test_also_on_two_levels_and_in_int8(ranks, name):
     assert_no_bit_changes(ranks(4, 2), name, communication_data_type="int8")
 
 
+@pytest.mark.parametrize("name", ["0", "1"])
+def test_a_weight_waits_for_the_buckets_that_it_shares_with_no_other(ranks, name):
+    def wide():
+        return nn.Sequential(nn.Linear(20, 200), nn.Tanh(), nn.Linear(200, 3))
+
+    assert_no_bit_changes(ranks(2), name, model_class=wide)
+
+
 @pytest.mark.parametrize("name", SETTINGS)
 def test_the_first_layer_runs_while_the_last_is_on_its_way(ranks, name):
     """Its module comes last in the model, so the order has to be learnt."""

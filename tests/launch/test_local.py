@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import subprocess
 import sys
 import time
 
@@ -11,6 +12,7 @@ import pytest
 from hydraspeed.config.launch import LaunchSettings
 from tests.commands import TOY, Process, assert_same_run, here, metrics, on, run, summary, wait_for
 from tests.launch.test_hangs import customized, stalling
+from tests.toy import Toy
 from tests.tracking.wandb_files import wandb_runs
 
 RUN = [*TOY, "task.dropout=0.2", "trainer.log_every=1", "checkpoint.every=3", "batch.size=8"]
@@ -27,6 +29,17 @@ def test_an_error_on_rank_one_is_shown_once_and_nothing_is_left(tmp_path):
     assert f"output_dir={tmp_path}" in outcome.printed_command()
     assert summary(tmp_path)["status"] == "failed"
     assert [each.state for each in wandb_runs(tmp_path)] == ["failed"]
+
+
+class StartsAProcess(Toy):
+    def build_model(self):
+        self.helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+        return super().build_model()
+
+
+def test_a_process_that_a_rank_has_started_ends_with_it(tmp_path):
+    """Unlike a loader's workers, it does not watch its parent. `run` fails if a process is left."""
+    run(*RUN, f"task._target_={__name__}.StartsAProcess", "trainer.steps=1", f"output_dir={tmp_path}").ok()
 
 
 @pytest.mark.slow
