@@ -23,6 +23,8 @@ model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(32, 32))
 optimizer = torch.optim.AdamW(model.parameters())
 model(torch.randn(4, 32)).square().mean().backward()
 optimizer.step()
+del model  # It holds the group, whose threads may abort the process if they outlive the interpreter.
+dist.barrier()
 dist.destroy_process_group()
 """
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
@@ -54,6 +56,7 @@ def main() -> None:
         "small": SMALL,
         "gpt": TRAIN,
         "logged": [*SMALL, "wandb.mode=offline"],
+        "gpt, logged": [*TRAIN, "wandb.mode=offline"],
         "restarts": restarting(MORE),
         "multirun": [*SMALL, "--multirun", f"seed=range({1 + MORE})"],
     }
@@ -72,6 +75,7 @@ def main() -> None:
         "the default GPT, with its validation and its sample", against_torchrun("gpt"), at_most=0.9
     )
     harness.report("the small model, with an offline W&B run", against_torchrun("logged"))
+    harness.report("the GPT, with an offline W&B run", against_torchrun("gpt, logged"), at_most=0.9)
     harness.say("Seconds")
     harness.report("torchrun", [each["torchrun"] for each in rounds])
     harness.report("a restart after a rank was killed", added_by_one("restarts"), at_most=2)
