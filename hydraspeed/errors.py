@@ -17,16 +17,19 @@ class CheckpointError(TrainingError):
     """A checkpoint could not be written, or is damaged."""
 
 
+def root_cause(error: BaseException) -> BaseException:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
 @contextmanager
 def plain_interrupts() -> Iterator[None]:
     """Ctrl-C may land in a library that wraps it in an error of its own, as pydantic's serializers do."""
     try:
         yield
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        if isinstance(cause, KeyboardInterrupt):
+        if isinstance(cause := root_cause(error), KeyboardInterrupt):
             raise cause from None
         raise
 

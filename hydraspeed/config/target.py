@@ -8,7 +8,7 @@ from typing import Any
 import hydra.utils
 from hydra.errors import InstantiationException
 
-from hydraspeed.errors import ConfigError, suggest
+from hydraspeed.errors import ConfigError, root_cause, suggest
 
 
 def locate(key: str, node: dict[str, Any]) -> Callable[..., Any]:
@@ -17,9 +17,7 @@ def locate(key: str, node: dict[str, Any]) -> Callable[..., Any]:
     try:
         found: Callable[..., Any] = _partial({"_target_": path}).func
     except InstantiationException as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
+        cause = root_cause(error)
         raise ConfigError(
             f"{key}._target_: cannot load {path}: {type(cause).__name__}: {cause}. "
             "Its module must be installed, or lie in the working directory."
