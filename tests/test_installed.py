@@ -123,12 +123,13 @@ def test_a_missing_extra_names_its_install_command(installed, tmp_path, words, e
 
 
 @pytest.mark.full
-def test_from_a_git_url(installed, repository):
+def test_from_a_git_url(installed, repository, tmp_path):
     from_the_wheel = installed.files()
     installed.pip("uninstall", "--yes", "hydraspeed")
     assert not installed.files()
     installed.pip("install", f"git+{repository.as_uri()}")
     assert installed.files() == from_the_wheel
+    installed.hydraspeed("--multirun", "autotune=grid", *SMALL, cwd=tmp_path).ok()
 
 
 def test_optuna_tunes_the_learning_rate(installed, tmp_path, manuals_lines):
