@@ -21,7 +21,7 @@ from hydraspeed.disk import comes_true, exists_now
 from hydraspeed.engine.checkpoint.format import FORMAT, VALUES, fingerprint
 from hydraspeed.engine.checkpoint.parts import Index, Part, PartSavePlanner
 from hydraspeed.engine.checkpoint.shared_folder import require_shared
-from hydraspeed.errors import CheckpointError, ConfigError
+from hydraspeed.errors import CheckpointError
 from hydraspeed.files import write_json
 from hydraspeed.stored import LATEST, MANIFEST
 
@@ -84,7 +84,7 @@ class Saver:
         first = self._world.rank == 0
         try:
             partial = self._together(lambda: _begin(folder, mark_latest) if first else None)[0]
-            comes_true(lambda: exists_now(partial))
+            self._together(lambda: comes_true(lambda: exists_now(partial)))
             writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
             planner = PartSavePlanner()
             dcp.save(
@@ -117,8 +117,8 @@ class Saver:
         """Every rank's result. A failure on one rank is raised on all, so none is left waiting."""
         try:
             own = work()
-        except (OSError, ConfigError) as error:
-            own = error
+        except Exception as error:
+            own = CheckpointError(str(error) or type(error).__name__)  # Not every error can be pickled.
         results: list[Any] = [None] * self._world.size
         dist.all_gather_object(results, own, group=self._world.checkpoint_group)
         for result in results:
