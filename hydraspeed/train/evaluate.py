@@ -51,7 +51,8 @@ class Evaluation:
 
     def run(self, limit: int | None) -> dict[str, float]:
         """On the first `limit` samples of each set. The names are those of metrics.jsonl."""
-        return self.scores(self.totals(limit))
+        # Rank 0's, since they decide when all ranks save and stop.
+        return self._workload.world.broadcast_object(self.scores(self.totals(limit)))
 
     def totals(self, limit: int | None) -> dict[str, Totals]:
         engine, world = self._engine, self._workload.world
