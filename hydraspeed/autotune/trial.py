@@ -3,6 +3,7 @@
 import math
 import resource
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ import torch
 from hydraspeed.autotune.evidence import Result
 from hydraspeed.autotune.journal import result_of
 from hydraspeed.autotune.timing import LONGEST_S, Timing, step_time
+from hydraspeed.comm import shared_errors
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.schema import Settings
 from hydraspeed.engine.checkpoint.checkpointer import Checkpointer
@@ -64,7 +66,9 @@ class Trial:
         self._folder = folder
         self._data = Progress(settings, plan.size, workload)
         self._order = self._data.order()
+        self._began = time.monotonic()
         self._failure: Outcome | None = None
+        self._giving_up: threading.Timer | None = None
         self._peak_mb = 0.0
         self._timings: list[Timing] = []
         # A loss over all of a step's samples cannot be estimated from some.
@@ -179,7 +183,7 @@ class Trial:
         return result
 
     def _together(self, work: Callable[[], T], agree: bool = True) -> T | None:
-        """Work without collectives, whose failure on one rank therefore need not cost the group."""
+        """Work with none of our collectives, whose failure on one rank therefore need not cost the group."""
         try:
             return work()
         except Exception as error:
@@ -193,12 +197,21 @@ class Trial:
         if isinstance(error, ConfigError):
             raise error
         traceback.print_exception(error)
-        self._failure = self._failure or outcome_for(error, self._world.rank)
+        if self._failure is None:
+            self._failure = outcome_for(error, self._world.rank)
+            # If the others never come to agree, they wait in a collective of the task's own that this rank has
+            # skipped. The supervisor then ends them all, with this as the cause.
+            patience = shared_errors.PATIENCE_S + time.monotonic() - self._began
+            self._giving_up = threading.Timer(patience, self._rank.heartbeat.end, [self._failure])
+            self._giving_up.daemon = True
+            self._giving_up.start()
 
     def _agree(self, *times: float) -> list[float]:
         """The slowest rank's times. Ends the trial on all ranks if any has failed or is over the limit."""
         own = [self._failure is not None, memory.peak_mb(self._world.device), *times]
         failed, self._peak_mb, *slowest = self._world.max(own)
+        if self._giving_up is not None:
+            self._giving_up.cancel()
         if failed:
             raise _Failed(
                 result_of(

@@ -1,13 +1,14 @@
 """Finds before the first step what would otherwise show late, or never. Every rank makes each call."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import numpy as np
 from torch import nn
 
+from hydraspeed.comm.shared_errors import suppress_if_on_all
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.schema import Settings
 from hydraspeed.engine.engine import Engine
@@ -50,12 +51,10 @@ class Preflight:
             if warning:
                 self._rank.events.warn(warning)
         if self._workload.scored and self._settings.trainer.eval_samples != 0:
-            try:
+            self.owes_a_validation, has_hook = True, self._task.has("after_step")
+            # It may read what after_step() has yet to set.
+            with self._tolerating(lambda error: has_hook and isinstance(error, KeyError | AttributeError)):
                 self.try_validation(evaluation)
-            except (KeyError, AttributeError):
-                if not self._task.has("after_step"):
-                    raise
-                self.owes_a_validation = True  # It may read what after_step() has yet to set.
 
     def require_targets(self, loss_names: set[str]) -> None:
         """After a step in which every loss had a count of 0."""
@@ -76,25 +75,35 @@ class Preflight:
         with self._task.leaving_no_trace(), Rewind(self._engine.model), self._workload.notices.listening():
             yield
 
+    def _tolerating(self, is_harmless: Callable[[Exception], bool]) -> AbstractContextManager[None]:
+        return suppress_if_on_all(self._rank.world, is_harmless, self._rank.heartbeat.beat)
+
     def try_validation(self, evaluation: Evaluation) -> None:
-        self.owes_a_validation = False
         limit, monitor = self._settings.trainer.eval_samples, self._settings.trainer.monitor
         few = min(self._plan.mbs * self._plan.ranks, limit or sys.maxsize)
+        names = set[str]()
         # A few samples may lack a class or a label that the metrics need. Then only the whole set can tell.
-        for is_last, samples in enumerate((few, limit)):
-            with self._without_trace():
-                totals = evaluation.totals(samples)
-                try:
-                    names = set(evaluation.scores(totals))
-                except Exception:
-                    if is_last:
-                        self._rank.events.note("This was a trial validation, before training.")
-                        raise
-                    continue
-            if monitor in names:
-                return
-        hint = f"Did you mean 'val/{monitor}'?" if f"val/{monitor}" in names else suggest(monitor, names)
-        raise ConfigError(f"trainer.monitor: no validation logs '{monitor}'. {hint}")
+        with self._without_trace():
+            totals = evaluation.totals(few)
+            with self._tolerating(lambda _: True):
+                names = set(evaluation.scores(totals))
+        if not self._rank.world.broadcast_object(monitor in names):
+            names = self._names_on_the_whole_set(evaluation)
+            if not self._rank.world.broadcast_object(monitor in names):
+                hint = (
+                    f"Did you mean 'val/{monitor}'?" if f"val/{monitor}" in names else suggest(monitor, names)
+                )
+                raise ConfigError(f"trainer.monitor: no validation logs '{monitor}'. {hint}")
+        self.owes_a_validation = False
+
+    def _names_on_the_whole_set(self, evaluation: Evaluation) -> set[str]:
+        with self._without_trace():
+            totals = evaluation.totals(self._settings.trainer.eval_samples)
+            try:
+                return set(evaluation.scores(totals))
+            except Exception:
+                self._rank.events.note("This was a trial validation, before training.")
+                raise
 
     def _in_eval_mode(self) -> str | None:
         model = self._engine.model
@@ -138,16 +147,15 @@ class Preflight:
         try:
             with self._without_trace(), evaluating(self._engine.model):
                 seed_everything(self._settings.seed, self._engine.device)
-                together = self._losses(epochs[:2])
+                if not (together := self._losses(epochs[:2])):
+                    return None
                 is_noisy = together[0] != together[1]
                 # The ranks must make the same passes.
                 rounds = _NOISY_ROUNDS if any(self._rank.world.max([is_noisy])) else 1
                 together += self._losses(epochs[2:rounds])
                 apart = self._losses([[sample] for samples in epochs[:rounds] for sample in samples])
-        except (ConfigError, TrainingError):
-            raise
-        except Exception:
-            return None  # It may need a graph, or more samples. A real fault shows in the first step.
+                if not apart:
+                    return None
         finally:
             sys.breakpointhook = breakpoint_hook
         for name in together[0]:
@@ -163,12 +171,15 @@ class Preflight:
         return None
 
     def _losses(self, lists: list[list[Sample]]) -> list[dict[str, float]]:
-        engine, found = self._engine, []
-        requests = [Request(samples, dummy=False) for samples in lists]
-        for each in self._workload.training.look_at(requests, self._settings.data.workers) if lists else ():
-            sums = engine.forward(
-                partial(self._task.losses, engine.model, to_device(each.batch, engine.device))
-            )
-            # The mean over no items is NaN.
-            found.append({name: total.double().nan_to_num(0, 0, 0).item() for name, total in sums.items()})
-        return found
+        """Empty if they cannot be had. The task may need a graph, or more samples: a real fault shows in step 1."""
+        engine, requests = self._engine, [Request(samples, dummy=False) for samples in lists]
+        if requests:
+            with self._tolerating(lambda error: not isinstance(error, ConfigError | TrainingError)):
+                batches = self._workload.training.look_at(requests, self._settings.data.workers)
+                return [self._losses_of(to_device(each.batch, engine.device)) for each in batches]
+        return []
+
+    def _losses_of(self, batch: object) -> dict[str, float]:
+        sums = self._engine.forward(partial(self._task.losses, self._engine.model, batch))
+        # The mean over no items is NaN.
+        return {name: total.double().nan_to_num(0, 0, 0).item() for name, total in sums.items()}

@@ -21,8 +21,10 @@ from tests.commands import (
     trials,
     wait_for,
 )
+from tests.covering import in_full
 from tests.experiments import Classifier, oracle
 from tests.launch.clusters import ONE_NODE, RUN, TWO_NODES, job_id, slurm, slurm_cluster, state
+from tests.launch.failing import FAILURES, assert_ends_with_the_error
 from tests.train.test_experiment import assert_predictions
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
@@ -104,13 +106,15 @@ def test_the_time_limit_saves_and_requeues(tmp_path, unbroken):
     assert_same_run(tmp_path, unbroken)
 
 
-def test_a_failing_rank_fails_the_job(tmp_path):
-    outcome = here(
-        *RUN, *TWO_NODES, "task.fault=raise", "+task.when={rank:1,pass:3}", f"output_dir={tmp_path}"
-    )
-    assert outcome.status == 1
-    assert "Rank 1 failed: KeyError" in outcome.output
-    assert state(tmp_path) == "FAILED"
+_IN_CI = [("losses", 1), ("losses", 12)]
+
+
+@pytest.mark.parametrize(
+    ("method", "call"), [*_IN_CI, *in_full(*(each for each in FAILURES if each not in _IN_CI))]
+)
+def test_a_failing_rank_fails_the_job(tmp_path, method, call):
+    assert_ends_with_the_error(tmp_path, *TWO_NODES, method=method, call=call, rank=1)
+    assert method == "predict" or state(tmp_path) == "FAILED"
 
 
 @pytest.mark.full
