@@ -14,7 +14,6 @@ from torch.utils.data import DistributedSampler
 
 from hydraspeed.dropin.config import DeepSpeedConfig
 from hydraspeed.dropin.gradients import ScriptGradients
-from hydraspeed.dropin.imports.finder import is_answering
 from hydraspeed.dropin.loader import Loader, build_loader
 from hydraspeed.dropin.optimizer import StepHooks, guard_optimizer, require_same_optimizer, show_loss_scale
 from hydraspeed.dropin.weights import Weights
@@ -49,9 +48,7 @@ class DeepSpeedEngine(Weights, nn.Module):
         self.training_dataloader = loader
         self.micro_steps = 0
         self.is_compiled = False
-        # A script that imports hydraspeed itself has always found its model's config under this name.
-        if is_answering() or not hasattr(self.module, "config"):
-            self.config = described.values
+        self.config = described.values
         self._engine, self._described, self._collate_fn = engine, described, collate_fn
         self._mbs, self._gas = described.mbs_and_gas(engine.world.size)
         self._applied, self._syncs = False, True
@@ -69,7 +66,7 @@ class DeepSpeedEngine(Weights, nn.Module):
         engine.foreign_passes.before.append(gradients.uncover)
         engine.foreign_passes.after.append(gradients.cover)
         engine.cleanup.callback(gradients.forget)
-        if is_answering() and engine.settings.precision != "fp32" and not engine.settings.half_weights:
+        if engine.settings.precision != "fp32" and not engine.settings.half_weights:
             engine.cleanup.callback(
                 self.module.register_forward_pre_hook(_widen_inputs, with_kwargs=True).remove
             )
@@ -78,10 +75,6 @@ class DeepSpeedEngine(Weights, nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._engine.reducers.follow_conversions()
-        if self._engine.settings.precision != "fp32" and not self._engine.settings.half_weights:
-            # Scripts cast their inputs for DeepSpeed's half weights. Autocast decides that here.
-            args = tuple(map(_widened, args))
-            kwargs = {name: _widened(value) for name, value in kwargs.items()}
         return self._engine.forward(lambda: self.module(*args, **kwargs))
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
@@ -188,9 +181,9 @@ class DeepSpeedEngine(Weights, nn.Module):
         *,
         background: bool = False,
     ) -> bool:
-        """Save to `save_dir/tag`, between two steps. Every rank calls this."""
+        """Save the last whole step to `save_dir/tag`. Every rank calls this."""
         folder = Path(save_dir) / (f"global_step{self.global_steps}" if tag is None else str(tag))
-        self._engine.world.raise_on_all(self._require_between_steps)
+        self._warn_in_mid_step()
         self._engine.world.require_same(
             {
                 "the checkpoint's folder": folder.resolve(),
@@ -288,17 +281,13 @@ class DeepSpeedEngine(Weights, nn.Module):
                     "call the engine itself."
                 )
 
-    def _require_between_steps(self) -> None:
-        if self._mid_step and not is_answering():
-            raise TrainingError(
-                "save_checkpoint() was called in mid-step, and would lose what has accumulated."
-            )
+    def _warn_in_mid_step(self) -> None:
         # Scripts for DeepSpeed save at the end of an epoch, wherever in a step that falls.
         if self._mid_step and self.global_rank == 0:
             warnings.warn(
                 f"save_checkpoint() was called in mid-step. As in DeepSpeed, it saves the state after step "
                 f"{self.global_steps}, and a run that resumes from it lacks the micro-batches since then.",
-                stacklevel=5,
+                stacklevel=3,
             )
 
     def _guess_last_pass(self, retain_graph: bool) -> bool:
@@ -309,7 +298,7 @@ class DeepSpeedEngine(Weights, nn.Module):
 
 
 def _widen_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """For a script that calls the model itself, with inputs for DeepSpeed's half weights. A copy may have those."""
+    """Scripts cast their inputs for DeepSpeed's half weights, which only a copy of the model may have here."""
     if next(module.parameters()).dtype in HALF_TYPES:
         return None
     return tuple(map(_widened, args)), {name: _widened(value) for name, value in kwargs.items()}

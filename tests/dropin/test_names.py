@@ -275,43 +275,29 @@ def test_the_engine_answers_for_its_config(ranks):
     ranks(1).run(check)
 
 
-@contextlib.contextmanager
-def as_under_exec():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hydraspeed.dropin.engine.is_answering", lambda: True)
-        yield
-
-
 @case(nets=[Deep], with_half=NO_MASTER)
-def test_under_exec_a_save_in_mid_step_warns_and_the_step_goes_on(loop, model):
+def test_a_save_in_mid_step_warns_and_the_step_goes_on(loop, model):
     model.b.requires_grad_(False)
-    with as_under_exec():
-        after_one = loop.start(model, gas=3).train(1)
-        model.b.requires_grad_(True)
-        for micro in range(3):
-            loop.backward(loop.loss() * (1 + micro))
-            loop.step()
-            if micro == 0 and not loop.is_plain:
-                with pytest.warns(match="mid-step") if dist.get_rank() == 0 else contextlib.nullcontext():
-                    loop.engine.save_checkpoint(loop.folder)
-                after_one = deepspeed("utils.zero_to_fp32").get_fp32_state_dict_from_zero_checkpoint(
-                    loop.folder
-                )
+    after_one = loop.start(model, gas=3).train(1)
+    model.b.requires_grad_(True)
+    for micro in range(3):
+        loop.backward(loop.loss() * (1 + micro))
+        loop.step()
+        if micro == 0 and not loop.is_plain:
+            with pytest.warns(match="mid-step") if dist.get_rank() == 0 else contextlib.nullcontext():
+                loop.engine.save_checkpoint(loop.folder)
+            after_one = deepspeed("utils.zero_to_fp32").get_fp32_state_dict_from_zero_checkpoint(loop.folder)
     return {"saved": dict(after_one), "trained": dict(loop.train(1))}
 
 
-def test_under_exec_the_model_takes_half_inputs_and_config_is_deepspeeds(ranks):
+def test_the_model_takes_half_inputs_and_config_is_deepspeeds(ranks):
     def check():
-        model, other, config = nn.Linear(2, 2), nn.Linear(2, 2), {"bf16": {"enabled": True}}
-        model.config = other.config = "the model's"
-        with as_under_exec():
-            engine = hydraspeed.initialize(model=model, config=config)[0]
+        model, config = nn.Linear(2, 2), {"bf16": {"enabled": True}}
+        model.config = "the model's"
+        engine = hydraspeed.initialize(model=model, config=config)[0]
         ones = torch.ones(2, device=engine.device)
         assert torch.equal(model(ones.bfloat16()), model(ones))
-        assert (engine.config, hydraspeed.initialize(model=other, config=config)[0].config) == (
-            config,
-            "the model's",
-        )
+        assert (engine.config, engine.module.config) == (config, "the model's")
 
     ranks(1).run(check)
 

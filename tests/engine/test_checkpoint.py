@@ -23,10 +23,10 @@ from hydraspeed.engine.checkpoint.format import fingerprint
 from hydraspeed.engine.checkpoint.parts import Part
 from hydraspeed.engine.checkpoint.reader import Checkpoint
 from hydraspeed.engine.checkpoint.values import numpy_value
-from hydraspeed.errors import CheckpointError, ConfigError, TrainingError
+from hydraspeed.errors import CheckpointError, ConfigError
 from tests.engine import test_sparse
 from tests.engine.optimizers import Lamb, MuonAndAdam, OddState
-from tests.engine.oracle import STAGES, TwoHeads, build, inputs
+from tests.engine.oracle import STAGES, TwoHeads, build
 from tests.engine.test_backward import TiedAndFrozen, head_on_no_rank, summed
 from tests.ranks import Ranks
 
@@ -182,13 +182,6 @@ def test_what_cannot_be_right_is_refused(ranks, tmp_path):
         with pytest.raises(ConfigError, match="Fraction"):
             engine.save_checkpoint(tmp_path, client_state={"share": Fraction(1, 3)})
         engine.save_checkpoint(tmp_path)
-        engine.backward(sum(engine(inputs(0, 0))))
-        engine.step()
-        with pytest.raises(TrainingError, match="mid-step"):
-            engine.save_checkpoint(tmp_path)
-        engine.set_gradient_accumulation_boundary(True)
-        with pytest.raises(TrainingError, match="mid-step"):
-            engine.save_checkpoint(tmp_path)
         with pytest.raises(ConfigError, match="another model"):
             build(TiedAndFrozen).load_checkpoint(tmp_path)
         with pytest.raises(ConfigError, match="holds SGD"):

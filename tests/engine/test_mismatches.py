@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import hydraspeed
-from hydraspeed.errors import CheckpointError, ConfigError, TrainingError
+from hydraspeed.errors import CheckpointError, ConfigError
 from tests.engine.cases import MODES, Net, case
 from tests.engine.optimizers import Lamb
 from tests.engine.oracle import build, zero_config
@@ -177,10 +177,6 @@ def test_checkpoint_calls_that_differ_are_refused_on_all_ranks(ranks, tmp_path):
             engine.load_checkpoint(tmp_path / "ac"[rank])
         with pytest.raises(ConfigError, match="load_module_only"):
             engine.load_checkpoint(tmp_path / "a", load_module_only=bool(rank))
-        if rank:
-            engine.step()
-        with pytest.raises(TrainingError, match="mid-step"):
-            engine.save_checkpoint(tmp_path)
 
     ranks(2).run(check)
 

@@ -27,10 +27,6 @@ def answer_deepspeed() -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join([_PATH, *inherited])
 
 
-def is_answering() -> bool:
-    return any(isinstance(each, _Finder) for each in sys.meta_path)
-
-
 class _Finder(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] == "deepspeed" else None
