@@ -22,7 +22,7 @@ SWEEP = [*TINY, "autotune=grid"]
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
-    folder = shutil.copytree(ROOT / "tests" / "data" / "format-1", tmp_path / "stored")
+    folder = shutil.copytree(ROOT / "tests/data/released/81a32c3", tmp_path / "stored")
     monkeypatch.chdir(folder)
     return folder
 
@@ -48,7 +48,7 @@ def test_a_run_resumes_to_the_losses_that_it_would_have_had(ranks, stored):
 
 @pytest.mark.parametrize("name", [*map(str, MODES), "2-own-optimizer"])
 def test_an_engines_checkpoint_resumes_as_it_would_have(ranks, name):
-    folder = ROOT / "tests" / "data" / "format-1"
+    folder = ROOT / "tests/data/released/81a32c3"
 
     def resume(mode=None):
         script = runpy.run_path(str(folder / "engine_script.py"))

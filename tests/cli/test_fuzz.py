@@ -153,7 +153,9 @@ def test_a_group_may_be_swept_by_a_glob():
     ids=["empty", "deep", "long name", "half a character", "NUL"],
 )
 def test_any_damaged_manifest_is_called_so(tmp_path, old, new):
-    manifest = shutil.copytree(ROOT / "tests/data/format-1/engine/0", tmp_path / "saved") / "manifest.json"
+    manifest = (
+        shutil.copytree(ROOT / "tests/data/released/81a32c3/engine/0", tmp_path / "saved") / "manifest.json"
+    )
     manifest.write_text(manifest.read_text().replace(old, new))
     with pytest.raises(CheckpointError, match="is damaged") as raised:
         Checkpoint(manifest.parent)
@@ -162,7 +164,9 @@ def test_any_damaged_manifest_is_called_so(tmp_path, old, new):
 
 @pytest.mark.parametrize("name", [".metadata", "values.pt", "__1_0.distcp"])
 def test_no_file_is_read_that_the_manifest_does_not_vouch_for(tmp_path, name):
-    manifest = shutil.copytree(ROOT / "tests/data/format-1/engine/0", tmp_path / "saved") / "manifest.json"
+    manifest = (
+        shutil.copytree(ROOT / "tests/data/released/81a32c3/engine/0", tmp_path / "saved") / "manifest.json"
+    )
     listed = json.loads(manifest.read_text())
     del listed["files"][name]
     manifest.write_text(json.dumps(listed))
