@@ -1,0 +1,3 @@
+_target_: own_task.Regression
+batch_norm: false
+named: false
