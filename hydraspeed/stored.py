@@ -1,13 +1,10 @@
 """The names and the format number of what an output folder holds. docs/formats.md describes the files."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from hydraspeed.errors import ConfigError
-from hydraspeed.files import read_json
-
-FORMAT = 1
+# Of all that is stored, but for the caches of tokens. migrations.py reads the earlier ones.
+FORMAT = 2
 RECORD = "run.json"
 CONFIG = "config.yaml"
 SUMMARY = "summary.json"
@@ -21,7 +18,7 @@ OVERLAY_HEADER = (
 JOURNAL = "logs/measurements.jsonl"
 EARLIER = "logs/earlier"
 CHOICE = "tuning/choice.json"
-# The object that was given to `fit`.
+# The object that was given to `fit`. The number is that of this file's layout alone.
 TASK = "task.pickle"
 TASK_HEADER = b"hydraspeed task, format 1\n"
 # In a checkpoint; and beside it, as under DeepSpeed, the name of the newest one.
@@ -39,15 +36,6 @@ def predictions_file(split: str) -> str:
 
 def eval_logs(split: str) -> str:
     return f"logs/eval/{split}"
-
-
-def read_stored(path: Path) -> dict[str, Any]:
-    """One of a folder's JSON files; empty if it is missing."""
-    values = read_json(path)
-    version = values.get("format", FORMAT)
-    if not isinstance(version, int) or version > FORMAT:
-        raise ConfigError(f"{path} has format {version}, which needs a newer hydraspeed.")
-    return values
 
 
 def flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

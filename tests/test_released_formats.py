@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hydraspeed.autotune import cache
+from hydraspeed.stored import FORMAT
 from hydraspeed.tasks.gpt import GPT
 from tests.commands import ROOT, here, metrics, summary, trials
 from tests.engine.oracle import MODES
@@ -41,17 +41,22 @@ def test_a_run_resumes_to_the_losses_that_it_would_have_had(ranks, stored):
     assert "Resuming after step 2" in outcome.output
     assert "candidate" not in outcome.output
     assert metrics(stored / "run")[:2] == before
-    assert "bucket_mb: 8.0" in (stored / "run" / "config.yaml").read_text()
     unbroken = json.loads((stored / "unbroken-losses.json").read_text())
     assert [line["train/loss"] for line in metrics(stored / "run")] == pytest.approx(unbroken, rel=1e-4)
 
 
-@pytest.mark.parametrize("name", [*map(str, MODES), "2-own-optimizer"])
-def test_an_engines_checkpoint_resumes_as_it_would_have(ranks, name):
-    folder = ROOT / "tests/data/released/81a32c3"
+@pytest.mark.parametrize(
+    ("commit", "name"),
+    [
+        *(("81a32c3", name) for name in [*map(str, MODES), "2-own-optimizer"]),
+        *(("91e370f", name) for name in ["0", "2+offload", "3"]),
+    ],
+)
+def test_an_engines_checkpoint_resumes_as_it_would_have(ranks, commit, name):
+    folder = ROOT / "tests/data/released" / commit
 
     def resume(mode=None):
-        script = runpy.run_path(str(folder / "engine_script.py"))
+        script = runpy.run_path(str(folder.parent / "engine_script.py"))
         saved_at, optimizer_class = script["RUNS"][name]
         engine, temperature = script["start"](mode or saved_at, optimizer_class, seed=1)
         assert engine.load_checkpoint(folder / "engine", name)[1] == {"name": name}
@@ -114,12 +119,6 @@ def test_a_sweep_that_was_cut_short_keeps_its_measurements(ranks, stored):
     ]
 
 
-def test_the_tuning_cache_is_read(stored, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(stored / "cache"))
-    [entry] = cache.folder().iterdir()
-    assert cache.read(entry.stem) == summary(stored / "run")["mbs"]
-
-
 @pytest.mark.parametrize(
     ("file", "words"),
     [
@@ -130,7 +129,7 @@ def test_the_tuning_cache_is_read(stored, monkeypatch):
     ],
 )
 def test_a_later_format_is_refused(stored, file, words):
-    (stored / file).write_text(json.dumps(json.loads((stored / file).read_text()) | {"format": 2}))
+    (stored / file).write_text(json.dumps(json.loads((stored / file).read_text()) | {"format": FORMAT + 1}))
     outcome = here(*words)
     assert outcome.status == 2
     assert "needs a newer hydraspeed" in outcome.output

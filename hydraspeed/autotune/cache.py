@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from hydraspeed.errors import ConfigError
-from hydraspeed.files import cache_folder, read_json, write_json
+from hydraspeed.files import cache_folder, write_json
+from hydraspeed.migrations import as_in_cache_keys, read_stored
+from hydraspeed.stored import FORMAT
 
 if TYPE_CHECKING:
     from hydraspeed.train.workload import Workload
-
-FORMAT = 1
 
 
 def folder() -> Path:
@@ -41,7 +41,7 @@ def key_for(conditions: dict[str, Any], workload: "Workload") -> str:
         hardware = [_processor(), torch.get_num_threads(), psutil.virtual_memory().total >> 30]
     return _digest(
         {
-            "settings": _as_in_format_1(conditions)
+            "settings": as_in_cache_keys(conditions)
             | {"seed": None, "optim": conditions["optim"] | {"lr": None}},
             "modules": [type(module).__qualname__ for module in model.modules()],
             "parameters": [
@@ -60,23 +60,11 @@ def key_for(conditions: dict[str, Any], workload: "Workload") -> str:
     )
 
 
-def _as_in_format_1(conditions: dict[str, Any]) -> dict[str, Any]:
-    """So that its entries are still found. Keys that came later count only where they are not at their default."""
-    defaults = (("half_weights", False), ("ema", {"decay": None}))
-    settings = {key: value for key, value in conditions.items() if (key, value) not in defaults}
-    zero = {key: value for key, value in conditions["zero"].items() if (key, value) != ("overlap", True)}
-    data = {key: value for key, value in conditions["data"].items() if (key, value) != ("weights", {})}
-    backward = {key: value for key, value in conditions["backward"].items() if key != "skip_spikes"}
-    comm = conditions["comm"] | {"bucket_mb": conditions["comm"]["bucket_mb"] or 8.0}
-    batch = {key: value for key, value in conditions["batch"].items() if (key, value) != ("balance", True)}
-    return settings | {"zero": zero, "comm": comm, "batch": batch, "data": data, "backward": backward}
-
-
 def read(key: str) -> int | None:
     """A damaged entry, or one from a newer release, is a miss."""
     with suppress(ConfigError, OSError):
-        entry = read_json(folder() / f"{key}.json")
-        if entry.get("format") == FORMAT and type(entry.get("mbs")) is int and entry["mbs"] > 0:
+        entry = read_stored(folder() / f"{key}.json")
+        if type(entry.get("mbs")) is int and entry["mbs"] > 0:
             return int(entry["mbs"])
     return None
 

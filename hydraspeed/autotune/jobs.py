@@ -14,7 +14,8 @@ from hydraspeed.config.command import Command
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import json_file
 from hydraspeed.launch.outcome import Outcome
-from hydraspeed.stored import CHOICE, FORMAT, read_stored
+from hydraspeed.migrations import read_stored
+from hydraspeed.stored import CHOICE, FORMAT
 from hydraspeed.tracking.events import Events
 from hydraspeed.tracking.terminal import rate
 from hydraspeed.train import folder as folders

@@ -15,7 +15,8 @@ from hydraspeed.config.command import Command
 from hydraspeed.errors import TrainingError
 from hydraspeed.files import json_file
 from hydraspeed.launch.outcome import Outcome
-from hydraspeed.stored import FORMAT, JOURNAL, OVERLAY, SUMMARY, TRIALS, read_stored
+from hydraspeed.migrations import read_stored
+from hydraspeed.stored import FORMAT, JOURNAL, OVERLAY, SUMMARY, TRIALS
 from hydraspeed.tracking.events import Events
 from hydraspeed.tracking.wandb_run import FINISH_TIMEOUT_S, wandb_mode
 from hydraspeed.train import folder as folders

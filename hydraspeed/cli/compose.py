@@ -89,7 +89,7 @@ def settings_from(config: DictConfig, job_number: int | None = None) -> Settings
     if given is not None:
         values["task"] = given.node()
     folder = folder if job_number is None else folder / str(job_number)
-    keep_as_it_began(values, folder, invocation.current().keys)
+    keep_as_it_began(values, folder)
     settings = _with_one_length(validate(Settings, values | {"output_dir": str(folder)}))
     settings.for_engine()  # Refuses settings that do not go together.
     if (

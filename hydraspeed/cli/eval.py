@@ -4,13 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from hydraspeed.cli import arguments, compose
 from hydraspeed.cli.execute import Execution, launcher_for
-from hydraspeed.cli.stored_run import upgraded
 from hydraspeed.cli.train import check_classes
 from hydraspeed.config.base import validate
 from hydraspeed.config.batch import BatchPlan, ceil_div
@@ -20,7 +18,8 @@ from hydraspeed.config.identity import decides_only_how
 from hydraspeed.config.schema import Settings
 from hydraspeed.config.secrets import restore
 from hydraspeed.errors import ConfigError
-from hydraspeed.stored import CONFIG, SUMMARY, flatten, read_stored
+from hydraspeed.migrations import read_config, read_stored
+from hydraspeed.stored import CONFIG, SUMMARY, flatten
 from hydraspeed.train.eval_job import EvalJob
 from hydraspeed.train.folder import read_record
 from hydraspeed.train.saved import checkpoints_in, run_in
@@ -76,17 +75,13 @@ def _settings(run: Path, command: Command) -> Settings:
     fresh = dict[str, Any](OmegaConf.to_container(compose.composed(command.without(_VAL_PATH)), resolve=True))  # type: ignore[arg-type]
     if fresh["backward"]["combine"] != "sum":
         raise ConfigError("backward.combine has no effect on eval.")
-    try:
-        stored = upgraded(restore(yaml.load((run / CONFIG).read_bytes(), yaml.CSafeLoader)))
-        # Today's defaults stand in for the keys that an earlier release did not have.
-        values = {
-            key: value | stored.get(key, {}) if isinstance(value, dict) else stored.get(key, value)
-            for key, value in fresh.items()
-        } | {key: stored[key] for key in ("task", "optim")}
-    except (OSError, yaml.YAMLError, LookupError, TypeError, AttributeError) as error:
-        raise ConfigError(f"{run / CONFIG} cannot be read: {error}") from None
+    values = restore(read_config(run))
+    if lacking := [
+        key for key in fresh if isinstance(fresh[key], dict) and not isinstance(values.get(key), dict)
+    ]:
+        raise ConfigError(f"{run / CONFIG} cannot be read: it is missing, or lacks '{lacking[0]}'.")
     # Where the run was trained says nothing about where it is scored, but its task may need its variables.
-    values["launch"] = fresh["launch"] | {"env": values["launch"]["env"] | fresh["launch"]["env"]}
+    values["launch"] = fresh["launch"] | {"env": values["launch"].get("env", {}) | fresh["launch"]["env"]}
     values["trainer"]["eval_samples"] = None
     for key, value in flatten(fresh | {"launch": {}}):
         if decides_only_how(key) and any(f"{key}.".startswith(f"{given}.") for given in command.keys):

@@ -5,15 +5,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import yaml
-
 from hydraspeed.config.given_task import MARK, GivenTask
 from hydraspeed.config.secrets import restore
 from hydraspeed.config.target import locate
 from hydraspeed.errors import ConfigError
-from hydraspeed.stored import CONFIG, RECORD
+from hydraspeed.migrations import read_config
+from hydraspeed.stored import RECORD
 from hydraspeed.tracking.terminal import complain, say
 from hydraspeed.train.saved import checkpoints_in, open_newest
+from hydraspeed.train.state import TrainerState
 
 if TYPE_CHECKING:
     from hydraspeed.engine.checkpoint.reader import Checkpoint
@@ -44,9 +44,9 @@ def _write(checkpoint: "Checkpoint", out: Path, merge: bool) -> Path:
     from hydraspeed.tasks.tensor_files import write_safetensors
 
     weights, target = _weights_in(checkpoint), out / _FILE
-    provenance = checkpoint.values["client"].get("provenance", {})
+    provenance = TrainerState.of(checkpoint).provenance
     # An adapter's tensors alone, under this name, would pass for a model.
-    is_whole = not (isinstance(provenance, dict) and provenance.get("base"))
+    is_whole = not provenance.get("base")
 
     @contextmanager
     def or_just_the_weights() -> Iterator[None]:
@@ -104,13 +104,13 @@ def _exporting_task(checkpoint: Path) -> "Task | None":
     if not (run / RECORD).is_file():
         return None
     try:
-        node = restore(yaml.safe_load((run / CONFIG).read_bytes())["task"])
+        node = restore(read_config(run)["task"])
         if MARK in node:
             return Task(node, GivenTask.stored_in(run))
         maker = locate("task", {"_target_": node["_target_"]})
         if not isinstance(maker, type):
             return Task(node)  # What a function returns shows only when it is called.
-    except (ConfigError, OSError, yaml.YAMLError, KeyError, TypeError) as error:
+    except (ConfigError, OSError, KeyError, TypeError) as error:
         complain(f"Warning: cannot tell whether the task has an export of its own: {error}", "yellow")
         return None
     if not callable(getattr(maker, "export", None)):

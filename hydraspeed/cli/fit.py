@@ -21,7 +21,8 @@ from hydraspeed.errors import ConfigError, TrainingError
 from hydraspeed.launch import fork_server
 from hydraspeed.launch.environment import environment
 from hydraspeed.launch.outcome import JobFailed
-from hydraspeed.stored import SUMMARY, read_stored
+from hydraspeed.migrations import read_stored
+from hydraspeed.stored import SUMMARY
 
 
 def fit(

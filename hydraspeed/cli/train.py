@@ -13,7 +13,8 @@ from hydraspeed.config.command import Command, key_of
 from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError, plain_interrupts
 from hydraspeed.launch.outcome import JobFailed
-from hydraspeed.stored import SUMMARY, read_stored
+from hydraspeed.migrations import read_stored
+from hydraspeed.stored import SUMMARY
 from hydraspeed.train.job import TrainingJob
 from hydraspeed.train.monitor import key_that_needs_validation
 from hydraspeed.train.summary import objective

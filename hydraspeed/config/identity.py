@@ -17,15 +17,6 @@ HOW_KEYS = (
     *("precision", "half_weights", "compile", "autotune", "launch", "data.workers", "wandb", "output_dir"),
     *("trainer", "checkpoint"),
 )
-# What a record was computed with that is older than the key.
-LATER_KEYS: dict[str, Any] = {
-    "half_weights": False,
-    "ema.decay": None,
-    "init.path": None,
-    "task.pack": False,
-    "task.from_scratch": False,
-    "backward.skip_spikes": None,
-}
 
 
 def decides_only_how(key: str) -> bool:

@@ -117,7 +117,7 @@ def _weights(checkpoint: Checkpoint, without_frozen: bool) -> dict[str, LazyTens
     weights |= {name: weights[source] for name, source in checkpoint.values["aliases"].items()}
     if not without_frozen:
         return weights
-    if "frozen" not in checkpoint.values:
+    if checkpoint.values["frozen"] is None:
         raise ConfigError(
             f"exclude_frozen_parameters: {checkpoint.folder} is too old to say which were frozen."
         )

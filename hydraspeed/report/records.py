@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from hydraspeed.errors import ConfigError
 from hydraspeed.files import parse_line, read_lines
+from hydraspeed.migrations import read_config, read_metrics, read_stored
 from hydraspeed.report.series import Series
-from hydraspeed.stored import CONFIG, METRICS, RECORD, SUMMARY, TRIALS, flatten, read_stored, scores_file
+from hydraspeed.stored import METRICS, RECORD, SUMMARY, TRIALS, flatten, scores_file
 
 Trial = dict[str, Any]
 # The names that are not the trainer's or W&B's, and so have come from run.log().
@@ -95,7 +93,7 @@ def read_folder(folder: Path) -> Run | Sweep | None:
         lines = [line for line in read_lines(trials) if number(line.get("mbs"))]
         return Sweep(folder, summary, _config(folder), lines)
     if record.get("kind") == "run" or metrics.exists():
-        return Run(folder, summary, _config(folder), _metrics(metrics))
+        return Run(folder, summary, _config(folder), _metrics(folder))
     return None
 
 
@@ -109,9 +107,9 @@ def number(value: Any) -> float | None:
     return value if type(value) in (int, float) and math.isfinite(value) else None
 
 
-def _metrics(path: Path) -> dict[str, Series]:
+def _metrics(run: Path) -> dict[str, Series]:
     metrics: dict[str, Series] = defaultdict(Series)
-    for line in read_lines(path):
+    for line in read_metrics(run):
         step = number(line.pop("step", None))
         if step is not None:
             for name, value in line.items():
@@ -122,11 +120,4 @@ def _metrics(path: Path) -> dict[str, Series]:
 
 
 def _config(folder: Path) -> dict[str, Any]:
-    path = folder / CONFIG
-    try:
-        config = yaml.load(path.read_bytes(), yaml.CSafeLoader)
-    except FileNotFoundError:
-        return {}
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path} is damaged: {error}") from error
-    return dict(flatten(config)) if isinstance(config, dict) else {}
+    return dict(flatten(read_config(folder)))

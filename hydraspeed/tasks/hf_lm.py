@@ -44,9 +44,9 @@ class FineTuning:
         lora: dict[str, Any] | None = None,
         pack: bool = False,
         from_scratch: bool = False,
-        legacy: bool = False,
+        csv_as_text: bool = False,
     ) -> None:
-        """`legacy` is set for a stored run from before conversations. It pads, and reads a CSV file as plain text."""
+        """`csv_as_text` is set by a migration, for a stored run that has read its CSV file so."""
         require_fraction(val_fraction=val_fraction)
         if context is not None and (type(context) is not int or context < 2):
             raise ConfigError(f"task.context: must be a whole number above 1, not {context!r}.")
@@ -67,8 +67,8 @@ class FineTuning:
                 "task.from_scratch has no trained weights for task.lora to adapt. Leave one of the two out."
             )
         self._from_scratch = from_scratch
-        self._passes = Passes(plain=legacy)
-        training = sources_of(path, "task.path", csv_is_text=legacy)
+        self._passes = Passes()
+        training = sources_of(path, "task.path", csv_as_text)
         held_out = {} if val_path is None else sources_of(val_path, "task.val_path")
         self._data = Data(self._pretrained, training, held_out, val_fraction, field, context, self._template)
 

@@ -2,8 +2,8 @@
 
 import re
 import time
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from hydraspeed import disk, ownership
 from hydraspeed.engine.checkpoint.checkpointer import Checkpointer
@@ -13,6 +13,7 @@ from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import CheckpointError, ConfigError
 from hydraspeed.launch.rank import Rank
 from hydraspeed.train.saved import newest_whole, saved_steps
+from hydraspeed.train.state import TrainerState
 from hydraspeed.train.switches import Switches
 
 
@@ -34,7 +35,7 @@ class Checkpoints:
         self.best_step: int | None = None
         self._next_best_step: int | None = None
 
-    def load_newest(self) -> dict[str, Any] | None:
+    def load_newest(self) -> TrainerState | None:
         """Load the newest whole checkpoint, if there is one, and return the state that was saved with it."""
         self._rank.heartbeat.begin("loading a checkpoint")
         require_shared(self._run / "logs", self._rank.world)
@@ -56,18 +57,17 @@ class Checkpoints:
             ownership.clear_work_folders(self._run / "checkpoints", r"step-\d{8,}")
             self._prune()
 
-    def save(self, state: dict[str, Any], is_best: bool) -> None:
+    def save(self, state: TrainerState, is_best: bool) -> None:
         """In the background. Its failure does not fail the run: a full disk may yet clear."""
         self._rank.heartbeat.begin(f"saving after step {self._engine.steps}")
         self._settle()
         self._next_best_step = self._engine.steps if is_best else self.best_step
-        state = state | {"best_checkpoint": self._next_best_step, "switches": self._switches.changes()}
-        self._checkpointer.start_save(
-            self._run / "checkpoints" / _tag(self._engine.steps), state, skip_frozen=self._skip_frozen
-        )
+        state = replace(state, best_checkpoint=self._next_best_step, switches=self._switches.changes())
+        folder = self._run / "checkpoints" / _tag(self._engine.steps)
+        self._checkpointer.start_save(folder, {}, skip_frozen=self._skip_frozen, trainer_state=vars(state))
         self._pending = True
 
-    def save_last(self, state: dict[str, Any], is_best: bool) -> None:
+    def save_last(self, state: TrainerState, is_best: bool) -> None:
         deadline = None
         while True:
             self.save(state, is_best)
@@ -90,14 +90,15 @@ class Checkpoints:
         if self._pending and not self._checkpointer.is_saving:
             self._settle()
 
-    def _load(self, folder: Path) -> dict[str, Any]:
+    def _load(self, folder: Path) -> TrainerState:
         checkpoint = Checkpoint(folder, self._rank.world)
+        state = TrainerState.of(checkpoint)
         # First, so that what was unfrozen has its shards when its state arrives.
-        self._switches.apply(checkpoint.values["client"].get("switches", {}))
+        self._switches.apply(state.switches)
         self._checkpointer.load_weights(checkpoint)
         self._checkpointer.load_training_state(checkpoint)
-        self.keep_as_best(checkpoint.values["client"].get("best_checkpoint"))
-        return dict(checkpoint.values["client"])
+        self.keep_as_best(state.best_checkpoint)
+        return state
 
     def _settle(self) -> None:
         self._pending = False

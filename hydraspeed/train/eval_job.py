@@ -12,9 +12,11 @@ from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError, TrainingError
 from hydraspeed.files import json_file, read_json, write_json
 from hydraspeed.launch.outcome import Outcome
-from hydraspeed.stored import FORMAT, eval_logs, predictions_file, read_stored, scores_file
+from hydraspeed.migrations import read_stored
+from hydraspeed.stored import FORMAT, eval_logs, predictions_file, scores_file
 from hydraspeed.tracking.events import Events
 from hydraspeed.train.saved import open_newest
+from hydraspeed.train.state import TrainerState
 
 if TYPE_CHECKING:
     from hydraspeed.launch.rank import Rank
@@ -68,14 +70,14 @@ class EvalJob:
             )
         rank.heartbeat.begin("loading a checkpoint")
         checkpoint = open_newest(self.checkpoints, rank.events.warn, world)
-        step, state = checkpoint.values["progress"]["steps"], checkpoint.values["client"]
+        step, state = checkpoint.values["progress"]["steps"], TrainerState.of(checkpoint)
         workload.require_same_base(state)
         self._warn_of_data(workload, state, rank)
         engine = workload.build_engine(settings)
         Checkpointer(engine).load_weights(checkpoint)
         restore_average(engine, checkpoint)
-        workload.task.run = Run(step, *state.get("steps_and_epoch", (settings.trainer.steps, 0)))
-        restore_state(workload.task.run, state.get("run_state"), world)
+        workload.task.run = Run(step, *state.steps_and_epoch)
+        restore_state(workload.task.run, state.run_state, world)
         predicts = workload.task.has("predict")
         rank.events.note(
             f"Scoring step {step} on '{self.split}', on {world.size} rank{'s' * (world.size > 1)}."
@@ -97,7 +99,7 @@ class EvalJob:
         world.barrier()
         return 0
 
-    def _warn_of_data(self, workload: "Workload", state: dict[str, Any], rank: "Rank") -> None:
+    def _warn_of_data(self, workload: "Workload", state: TrainerState, rank: "Rank") -> None:
         # With a task.val_path, a task may train on what it had held out.
         if not self.has_other_val_path and (
             change := next(iter(workload.changes_in_data(state).values()), None)

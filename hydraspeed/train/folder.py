@@ -15,13 +15,13 @@ import yaml
 
 from hydraspeed import ownership
 from hydraspeed.config.given_task import MARK
-from hydraspeed.config.identity import LATER_KEYS
 from hydraspeed.config.schema import Settings
 from hydraspeed.config.secrets import redact
 from hydraspeed.disk import exists_now, when_there_is_room
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import json_file
 from hydraspeed.launch.outcome import Outcome
+from hydraspeed.migrations import read_stored
 from hydraspeed.stored import (
     CONFIG,
     EARLIER,
@@ -37,7 +37,6 @@ from hydraspeed.stored import (
     TASK_HEADER,
     TRIALS,
     flatten,
-    read_stored,
 )
 from hydraspeed.tracking.events import Events
 from hydraspeed.tracking.wandb_run import WandbRun
@@ -45,8 +44,6 @@ from hydraspeed.tracking.wandb_run import WandbRun
 _RESULTS = (METRICS, TRIALS, "checkpoints")
 _REWRITTEN = (RECORD, CONFIG, SUMMARY, TASK)
 _FILES = {"run": (METRICS,), "sweep": (TRIALS, OVERLAY, JOURNAL)}
-# Keys that the user makes up. Any other that only today's settings have, a release has added.
-_OPEN_KEYS = ("task.", "optim.", "backward.loss_weights.", "data.weights.")
 
 
 def as_stored(identity: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,12 +55,10 @@ def as_stored(identity: Mapping[str, Any]) -> dict[str, Any]:
 def differences(then: Mapping[str, Any], identity: Mapping[str, Any]) -> list[str]:
     """Between a stored identity and today's."""
     now = as_stored(identity)
-    then = {key: value for key, value in LATER_KEYS.items() if key in now} | dict(then)
     return [
         f"{key} was {then.get(key)!r}, and is now {now.get(key)!r}"
         for key in {**then, **now}
-        if (key in then or (key.startswith(_OPEN_KEYS) and key != "task.legacy"))
-        and then.get(key) != now.get(key)
+        if then.get(key) != now.get(key)
     ]
 
 
@@ -137,11 +132,12 @@ def begin(
     labels = labels or record.get("labels")
     record = {"format": FORMAT, "kind": kind, "id": run_id, "code": code, "identity": identity}
     record |= {"labels": labels} if labels else {}
-    ownership.write(folder, RECORD, json_file(record))
     config = yaml.dump(
         redact(settings.model_dump()), Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True
     )
-    ownership.write(folder, CONFIG, config)
+    # A record proves that the config is ours, and must never claim a later format than the config has.
+    for name in (CONFIG, RECORD) if (folder / RECORD).exists() else (RECORD, CONFIG):
+        ownership.write(folder, name, config if name == CONFIG else json_file(record))
     if settings.given_task is not None and settings.given_task.pickled is not None:
         ownership.write(folder, TASK, TASK_HEADER + settings.given_task.pickled)
     (folder / "logs").mkdir(exist_ok=True)

@@ -12,7 +12,8 @@ from hydraspeed.config.identity import what_is_computed
 from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.outcome import Outcome
-from hydraspeed.stored import SUMMARY, read_stored
+from hydraspeed.migrations import read_stored
+from hydraspeed.stored import SUMMARY
 from hydraspeed.tracking.events import Events
 from hydraspeed.train import folder as folders
 from hydraspeed.train.saved import saved_steps

@@ -2,9 +2,8 @@
 
 import math
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -21,13 +20,14 @@ from hydraspeed.train.evaluate import Evaluation, evaluating
 from hydraspeed.train.header import describe
 from hydraspeed.train.log import RunLog, open_log
 from hydraspeed.train.meter import Meter
-from hydraspeed.train.monitor import Monitor, key_that_needs_validation, logged_best
+from hydraspeed.train.monitor import Monitor, key_that_needs_validation
 from hydraspeed.train.preflight import Preflight
 from hydraspeed.train.progress import Progress
 from hydraspeed.train.randomness import seed_everything, seed_step
 from hydraspeed.train.run_sync import Logged, restore_state, stored_state, synchronize
 from hydraspeed.train.saved import saved_steps
 from hydraspeed.train.schedule import rate_factor
+from hydraspeed.train.state import TrainerState
 from hydraspeed.train.step import Stepper, StepResult
 from hydraspeed.train.summary import write_summary
 from hydraspeed.train.warm_start import warm_start
@@ -115,33 +115,33 @@ class Training:
             self._course.epoch_of(self._engine.steps + 1),
         )
 
-    def _state(self) -> dict[str, Any]:
-        """What a checkpoint keeps beside the engine's. A released format may lack any key."""
-        return {
-            **self._progress.state(self._engine.steps),
-            "provenance": self._workload.provenance,
-            "run_state": self._rank.world.broadcast_object(stored_state(self._run)),
-            "steps_and_epoch": (self._run.steps, self._run.epoch),
-            "monitor": asdict(self._monitor),
-            "stopped_by_task": self._stopped_by_task,
-        }
+    def _state(self) -> TrainerState:
+        return replace(
+            self._progress.state(self._engine.steps),
+            provenance=self._workload.provenance,
+            run_state=self._rank.world.broadcast_object(stored_state(self._run)),
+            steps_and_epoch=(self._run.steps, self._run.epoch),
+            monitor=asdict(self._monitor),
+            stopped_by_task=self._stopped_by_task,
+        )
 
-    def _resume(self, state: dict[str, Any]) -> None:
+    def _resume(self, state: TrainerState) -> None:
         self._workload.require_same_base(state)
         self._progress.resume(state, self._engine.steps)
-        restore_state(self._run, state.get("run_state"), self._rank.world)
-        self._stopped_by_task = state.get("stopped_by_task", False)
+        restore_state(self._run, state.run_state, self._rank.world)
+        self._stopped_by_task = state.stopped_by_task
         self._rank.events.note(f"Resuming after step {self._engine.steps}.")
-        self._resume_monitor(state.get("monitor"))
+        if state.monitor:
+            self._resume_monitor(Monitor(**state.monitor))
 
-    def _take_over(self, state: dict[str, Any]) -> None:
+    def _take_over(self, state: TrainerState) -> None:
         """From another run."""
         for name in self._progress.take_over(state, self._engine.steps):
             which = f" '{name}'" if name else ""
             self._rank.events.note(
                 f"The training data{which} is not that run's, so it is read from its start."
             )
-        restore_state(self._run, state.get("run_state"), self._rank.world)
+        restore_state(self._run, state.run_state, self._rank.world)
         if self._is_done:
             trainer = self._settings.trainer
             key = f"trainer.{'tokens' if trainer.tokens else 'epochs' if trainer.epochs else 'steps'}"
@@ -150,13 +150,8 @@ class Training:
                 f"{self._course.steps}. It counts from the earlier run's start, so raise it."
             )
 
-    def _resume_monitor(self, stored: dict[str, Any] | None) -> None:
+    def _resume_monitor(self, then: Monitor) -> None:
         world, events, wanted = self._rank.world, self._rank.events, self._monitor
-        then = (
-            Monitor(**stored)
-            if stored
-            else world.broadcast_object(logged_best(self._folder, self._engine.steps))
-        )
         if (then.name, then.mode) != (wanted.name, wanted.mode):
             events.note(f"The monitor was {then.name} ({then.mode}), so its best step is forgotten.")
             return

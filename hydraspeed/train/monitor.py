@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hydraspeed.config.schema import Settings
-from hydraspeed.files import read_lines
-from hydraspeed.stored import METRICS
+from hydraspeed.migrations import read_metrics
 
 DEFAULT = ("val/loss", "min")
 
@@ -37,18 +36,12 @@ class Monitor:
 
 
 def logged_best(run: Path, last_step: float = math.inf) -> Monitor:
-    """As far as metrics.jsonl shows it, up to that step. Format 1 began without a monitor, and gets the default."""
+    """As far as metrics.jsonl shows it, up to that step."""
     monitor = Monitor(*DEFAULT)
-    for line in read_lines(run / METRICS):
-        if line.get("step", math.inf) > last_step:
-            continue
-        if "monitor/value" in line:
-            monitor.best_step, monitor.best_value = (
-                line.get("monitor/best_step"),
-                line.get("monitor/best_value"),
-            )
-        elif "val/loss" in line:
-            monitor.observe(line["step"], line["val/loss"])
+    for line in read_metrics(run):
+        if "monitor/value" in line and line.get("step", math.inf) <= last_step:
+            monitor.best_step = line.get("monitor/best_step")
+            monitor.best_value = line.get("monitor/best_value")
     return monitor
 
 

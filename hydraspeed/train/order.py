@@ -24,7 +24,7 @@ class Order:
     """The epochs, each a permutation of the data set, laid end to end."""
 
     def __init__(self, length: int, seed: int, keyed: bool = True) -> None:
-        """Without `keyed`, even a large set's permutation is a table, as it was for runs that are stored."""
+        """Without `keyed`, even a large set's permutation is a table, as a migrated run's may be."""
         self._length = length
         self._seed = seed
         self._is_table = length <= LARGEST_TABLE or not keyed

@@ -2,12 +2,12 @@
 
 from dataclasses import asdict, replace
 from fractions import Fraction
-from typing import Any
 
 from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError
 from hydraspeed.train.course import Course
 from hydraspeed.train.mixture import Mixture, Reading, read_before, shares_of
+from hydraspeed.train.state import TrainerState
 from hydraspeed.train.workload import Workload
 
 
@@ -39,28 +39,28 @@ class Progress:
         tokens = {} if self.tokens is None else {"train/tokens": self.tokens}
         return {"train/epoch": self.course.epochs_after(step), **tokens}
 
-    def state(self, step: int) -> dict[str, Any]:
-        return {
-            "sources": self._workload.sources,
-            "shares": self._shares,
-            "reading": asdict(self._reading),
-            "samples_read": self.course.samples_after(step),
-            "tokens": self.tokens,
-            "tokens_origin": str(self.course.tokens_origin),
-        }
+    def state(self, step: int) -> TrainerState:
+        return TrainerState(
+            sources=self._workload.sources,
+            shares=self._shares,
+            reading=asdict(self._reading),
+            samples_read=self.course.samples_after(step),
+            tokens=self.tokens,
+            tokens_origin=str(self.course.tokens_origin),
+        )
 
-    def resume(self, state: dict[str, Any], step: int) -> None:
+    def resume(self, state: TrainerState, step: int) -> None:
         if change := next(iter(self._workload.changes_in_data(state).values()), None):
             raise ConfigError(f"task: {change}. Restore the data, or choose a new output_dir.")
-        self._go_on(_stored_reading(state, step, self._batch_size), state, step)
-        self.course = replace(self.course, tokens_origin=Fraction(state.get("tokens_origin", 0)))
+        self._go_on(Reading(**state.reading), state, step)
+        self.course = replace(self.course, tokens_origin=Fraction(state.tokens_origin))
 
-    def take_over(self, state: dict[str, Any], step: int) -> list[str]:
+    def take_over(self, state: TrainerState, step: int) -> list[str]:
         """Each source goes on where the other run has left it. Returns those that are read from their start."""
         changed = self._workload.changes_in_data(state)
         new = [name for name in self._workload.lengths if name in changed]
-        position = state.get("samples_read", step * self._batch_size)
-        then, shares = _stored_reading(state, step, self._batch_size), state.get("shares", {"": 1})
+        position = state.samples_read or step * self._batch_size
+        then, shares = Reading(**state.reading), state.shares
         reading = replace(then, origin=position - step * self._batch_size)
         if len(new) == len(self._workload.lengths):
             reading = Reading(origin=-step * self._batch_size)
@@ -93,18 +93,11 @@ class Progress:
             for name, length in self._workload.lengths.items()
         )
 
-    def _go_on(self, reading: Reading, state: dict[str, Any], step: int) -> None:
+    def _go_on(self, reading: Reading, state: TrainerState, step: int) -> None:
         self._reading, self.course = reading, replace(self.course, origin=reading.origin)
         if self.tokens is not None:
-            # Format 1 began without the count, so there it goes by the mean.
-            stored = state.get("tokens")
-            self.tokens = round(step * self._batch_size * self._mean_cost()) if stored is None else stored
+            estimate = state.tokens is None  # They were not counted then.
+            self.tokens = round(step * self._batch_size * self._mean_cost()) if estimate else state.tokens
 
     def _mean_cost(self) -> Fraction:
         return self._workload.training.costs.mean(self._workload.world, self._shares)
-
-
-def _stored_reading(state: dict[str, Any], step: int, batch_size: int) -> Reading:
-    if "reading" in state:
-        return Reading(**state["reading"])
-    return Reading(origin=state.get("samples_read", step * batch_size) - step * batch_size, keyed=False)

@@ -84,7 +84,7 @@ def _has_ended(summary: dict[str, Any], trainer: TrainerSettings) -> bool:
 
 def objective(summary: dict[str, Any], trainer: TrainerSettings) -> float | None:
     """The monitored metric's last value, for a sweeper."""
-    metrics = summary.get("metrics", {"val/loss": summary["val_loss"]} if "val_loss" in summary else {})
+    metrics = summary.get("metrics", {})
     if trainer.monitor not in metrics:
         return None
     # null is a value that was not finite, which a sweeper should take for a bad one.

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor
 
@@ -15,15 +14,15 @@ from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.state import live_state
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.rank import Rank
-from hydraspeed.train.folder import read_record
 from hydraspeed.train.saved import open_newest
 from hydraspeed.train.start import find_start
+from hydraspeed.train.state import TrainerState
 from hydraspeed.train.workload import Workload
 
 _MOST_NAMES = 20
 
 
-def warm_start(init: InitSettings, workload: Workload, engine: Engine, rank: Rank) -> dict[str, Any] | None:
+def warm_start(init: InitSettings, workload: Workload, engine: Engine, rank: Rank) -> TrainerState | None:
     """With `init.load=all`, returns the state that the trainer had saved."""
     rank.heartbeat.begin("loading init.path")
     world = rank.world
@@ -35,21 +34,21 @@ def warm_start(init: InitSettings, workload: Workload, engine: Engine, rank: Ran
         else open_newest(start.checkpoints, rank.events.warn, world)
     )
     where = str(source.folder)
-    if source.values["left_out"]:
-        workload.require_same_base(source.values["client"])
+    if isinstance(source, Checkpoint) and source.values["left_out"]:
+        workload.require_same_base(TrainerState.of(source))
     if init.load == "weights":
         _load_what_fits(source, engine, rank, workload.omits_frozen_weights)
         rank.events.note(f"Starting from the weights in {where}")
         return None
     assert isinstance(source, Checkpoint)
     try:
-        state = _load_all(source, engine)
+        _load_all(source, engine)
     except ConfigError as error:
         raise ConfigError(
             f"init.load=all: {error} init.load=weights takes just the weights that fit."
         ) from None
     rank.events.note(f"Going on after step {engine.steps} of {where}")
-    return state
+    return TrainerState.of(source)
 
 
 def _load_what_fits(source: WeightSource, engine: Engine, rank: Rank, omits_frozen: bool) -> None:
@@ -88,7 +87,7 @@ def _load_what_fits(source: WeightSource, engine: Engine, rank: Rank, omits_froz
     Checkpointer(engine).load_weights(source, strict=False, skipped=misshapen)
 
 
-def _load_all(checkpoint: Checkpoint, engine: Engine) -> dict[str, Any]:
+def _load_all(checkpoint: Checkpoint, engine: Engine) -> None:
     optimizer, checkpointer = engine.optimizer, Checkpointer(engine)
     assert optimizer is not None
     if checkpoint.values["optimizer"] is None:
@@ -100,11 +99,6 @@ def _load_all(checkpoint: Checkpoint, engine: Engine) -> dict[str, Any]:
     checkpointer.load_training_state(checkpoint)
     for group, own in zip(optimizer.param_groups, settings, strict=True):
         group.update(own)
-    state = dict(checkpoint.values["client"])
-    # Format 1 began without it.
-    if "samples_read" not in state and (then := read_record(checkpoint.folder.parent.parent).get("identity")):
-        state["samples_read"] = engine.steps * then["batch.size"]
-    return state
 
 
 def _listed(items: Iterable[str]) -> str:

@@ -22,6 +22,7 @@ from hydraspeed.train.batches import Batches
 from hydraspeed.train.order import Sample
 from hydraspeed.train.randomness import seed_everything
 from hydraspeed.train.signature import Signature, compare, signature_of
+from hydraspeed.train.state import TrainerState
 
 _USUAL_SPLITS = ("val", "train")
 
@@ -104,20 +105,17 @@ class Workload:
     def omits_frozen_weights(self) -> bool:
         return bool(self.provenance.get("base"))
 
-    def require_same_base(self, state: dict[str, Any]) -> None:
+    def require_same_base(self, state: TrainerState) -> None:
         """As a checkpoint with this state was trained on, if it omits that."""
-        if (then := state.get("provenance", {}).get("base")) and then != self.provenance.get("base"):
+        if (then := state.provenance.get("base")) and then != self.provenance.get("base"):
             raise ConfigError(
                 "task.model: the base model has changed since this adapter was trained on it, and the checkpoint "
                 "holds only the adapter. Restore the base, or start a new run."
             )
 
-    def changes_in_data(self, state: dict[str, Any]) -> dict[str, str]:
-        """By source, since a checkpoint with this state. Format 1 began with one set, and kept less of it."""
-        stored = state.get("sources") or {
-            "": (state.get("dataset_length", self.training.length), state.get("data_signature", []))
-        }
-        changes = {}
+    def changes_in_data(self, state: TrainerState) -> dict[str, str]:
+        """By source, since a checkpoint with this state."""
+        stored, changes = state.sources or {"": (self.training.length, [])}, {}
         for name in {**self.sources, **stored}:
             (then, signature), (now, own) = stored.get(name, (0, [])), self.sources.get(name, (0, []))
             which = f" '{name}'" if name else ""

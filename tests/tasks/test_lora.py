@@ -7,13 +7,12 @@ import peft
 import pytest
 import torch
 import transformers
-import yaml
 from safetensors.torch import load_file
 
 from hydraspeed.engine.checkpoint.reader import Checkpoint
 from hydraspeed.train.saved import saved_steps
 from tests import manual
-from tests.commands import ROOT, here, losses, metrics, on, run, summary
+from tests.commands import ROOT, here, metrics, on, run, summary
 from tests.covering import in_full
 from tests.tasks.test_passes import NO_DROPOUT
 from tests.tasks.tiny_models import CHATML, CHATS, chatml_loss, save_model, write_chats
@@ -206,36 +205,6 @@ def test_a_resume_is_exact_and_notices_a_changed_base(ranks, base, with_peft, tm
 def test_refusals(ranks, base, tmp_path, words, message):
     outcome = on(ranks(1), *command(base, tmp_path, *words.replace("MODEL", str(base)).split()))
     assert (outcome.status, message in outcome.output) == (2, True), outcome.output
-
-
-@pytest.mark.slow
-def test_a_run_from_before_conversations_goes_on_reading_csv_as_text(ranks, base, tmp_path):
-    (tmp_path / "a.csv").write_text("text\n" + "some words, and more\n" * 40)
-    shutil.copy(tmp_path / "a.csv", tmp_path / "a.txt")
-    words = [
-        "task=hf_lm",
-        f"task.model={base}",
-        "batch.size=2",
-        "schedule=constant",
-        "trainer.eval_every=1",
-        "batch.balance=false",
-        "+task.legacy=true",
-    ]
-    on(
-        ranks(2),
-        *words,
-        f"task.path={tmp_path / 'a.txt'}",
-        "trainer.steps=3",
-        f"output_dir={tmp_path / 'text'}",
-    ).ok()
-    old = [f"task.path={tmp_path / 'a.csv'}", f"output_dir={tmp_path / 'old'}"]
-    on(ranks(2), *words, *old, "trainer.steps=1").ok()
-    config = yaml.safe_load((tmp_path / "old" / "config.yaml").read_text())
-    del config["batch"]["balance"], config["task"]["legacy"]
-    (tmp_path / "old" / "config.yaml").write_text(yaml.safe_dump(config))
-    for steps in (2, 3):
-        on(ranks(2), *words[:-2], *old, f"trainer.steps={steps}").ok()
-    assert losses(tmp_path / "old") == losses(tmp_path / "text")
 
 
 @pytest.mark.slow

@@ -63,7 +63,7 @@ def test_f1_the_average_and_predictions_are_the_oracles(ranks, tmp_path, size, s
         f"zero.stage={3 - stage}",
         "batch.mbs=3",
     ).ok()
-    assert result(tmp_path, "test") == pytest.approx({"format": 1, "step": 4} | expected(4, "test"), rel=1e-5)
+    assert result(tmp_path, "test") == pytest.approx({"format": 2, "step": 4} | expected(4, "test"), rel=1e-5)
     assert_predictions(tmp_path, "test", models[3], "test", "other")
 
 
@@ -113,7 +113,7 @@ def test_eval_launches_its_own_ranks_scores_the_whole_split_and_leaves_the_run_a
 
     before, model = run_files(), oracle(Classifier(), 3)[-1]
     output = here("eval", trained).ok().output
-    assert result(trained, "val") == pytest.approx({"format": 1, "step": 3} | scores(model, "val", "val"))
+    assert result(trained, "val") == pytest.approx({"format": 2, "step": 3} | scores(model, "val", "val"))
     assert "val/f1" in output
     assert "Scores from eval" in (trained / "report.html").read_text()
     assert_predictions(trained, "val", model, "val")
@@ -201,7 +201,7 @@ class WithoutTestLabels(Classifier):
 def test_a_split_without_labels_gets_predictions_and_no_score(ranks, tmp_path):
     on(ranks(2), *command(WithoutTestLabels, tmp_path, "trainer.steps=1")).ok()
     assert "only predictions" in on(ranks(2), "eval", tmp_path, "--split", "test").ok().output
-    assert result(tmp_path, "test") == {"format": 1, "step": 1}
+    assert result(tmp_path, "test") == {"format": 2, "step": 1}
     assert_predictions(tmp_path, "test", oracle(Classifier(), 1)[0], "test")
     again = on(ranks(2), *command(WithoutTestLabels, tmp_path, "trainer.steps=1", "trainer.monitor=val/f1"))
     assert "needs further steps" in again.output

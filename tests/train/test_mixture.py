@@ -10,11 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hydraspeed.engine.checkpoint.reader import Checkpoint
 from hydraspeed.errors import ConfigError
 from hydraspeed.train import order
 from hydraspeed.train.mixture import Mixture, Reading, read_before, shares_of
-from hydraspeed.train.progress import _stored_reading
-from tests.commands import metrics, on, summary, weights
+from hydraspeed.train.state import TrainerState
+from tests.commands import ROOT, metrics, on, summary, weights
 from tests.experiments import Classifier, command
 
 
@@ -37,10 +38,11 @@ def test_ten_billion_samples_take_no_memory_and_are_well_mixed():
     assert [large[position].number for position in range(2)] == [1794585415, 9607455838]
 
 
-def test_a_run_that_was_stored_without_a_reading_keeps_its_table(monkeypatch):
+def test_a_run_of_the_first_release_keeps_its_table(monkeypatch):
+    stored = TrainerState.of(Checkpoint(ROOT / "tests/data/released/81a32c3/run/checkpoints/step-00000002"))
     table = [order.Order(50, 0)[position] for position in range(50)]
     monkeypatch.setattr(order, "LARGEST_TABLE", 10)
-    for reading, is_same in ((_stored_reading({}, 3, 4), True), (Reading(), False)):
+    for reading, is_same in ((Reading(**stored.reading), True), (Reading(), False)):
         mixture = Mixture({"": 50}, {"": 1}, 0, reading)
         assert ([mixture[position] for position in range(50)] == table) == is_same
 

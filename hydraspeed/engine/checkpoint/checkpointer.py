@@ -30,6 +30,7 @@ class Checkpointer:
         scheduler_state: dict[str, Any] | None = None,
         mark_latest: bool = True,
         skip_frozen: bool = False,
+        trainer_state: dict[str, Any] | None = None,
     ) -> None:
         """Returns once the state is copied. A thread writes it."""
         self.wait()
@@ -43,6 +44,7 @@ class Checkpointer:
             "loss_scale": engine.loss_scale.state_dict(),
             "spikes": engine.spikes.state_dict(),
             "scheduler": scheduler_state,
+            "trainer": trainer_state,
         }
         self._saver.start(capture(engine, progress, client_state, skip_frozen), folder, mark_latest)
 
@@ -70,7 +72,7 @@ class Checkpointer:
         restore_randomness(engine, checkpoint)
         engine.steps, engine.skipped_steps = progress["steps"], progress["skipped_steps"]
         engine.skips_in_a_row = progress["skips_in_a_row"]
-        engine.spikes.load_state_dict(progress.get("spikes", {}))
+        engine.spikes.load_state_dict(progress["spikes"])
         engine.loss_scale.load_state_dict(progress["loss_scale"])
 
     def client_state(self, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import zlib
 from pathlib import Path
 
-FORMAT = 1
 # What is not a tensor of the model or the optimizer.
 VALUES = "values.pt"
 

@@ -15,12 +15,13 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 
 from hydraspeed.comm.world import World
 from hydraspeed.disk import exists_now
-from hydraspeed.engine.checkpoint.format import FORMAT, VALUES, fingerprint
+from hydraspeed.engine.checkpoint.format import VALUES, fingerprint
 from hydraspeed.engine.checkpoint.parts import Part, PartLoadPlanner
 from hydraspeed.engine.checkpoint.shared_folder import await_same_files
 from hydraspeed.engine.checkpoint.values import load_values
 from hydraspeed.errors import CheckpointError, ConfigError
 from hydraspeed.files import read_json
+from hydraspeed.migrations import require_known, upgraded
 from hydraspeed.stored import LATEST, MANIFEST
 from hydraspeed.tasks.tensor_files import LazyTensor
 
@@ -82,11 +83,13 @@ class Checkpoint:
         self.folder = folder
         try:
             self._storage = _Storage(folder)
-            self.values = load_values((folder / VALUES).read_bytes())
+            values = load_values((folder / VALUES).read_bytes())
         except pickle.UnpicklingError as error:
             raise CheckpointError(f"The checkpoint {folder} is not safe to load: {error}") from error
+        listed = read_json(folder / MANIFEST)
+        self.values = upgraded(MANIFEST, values, listed["format"], folder)
         needed = {each.relative_path for each in self._storage.index.storage_data.values()}
-        if unlisted := needed - read_json(folder / MANIFEST)["files"].keys():
+        if unlisted := needed - listed["files"].keys():
             raise CheckpointError(
                 f"The checkpoint {folder} is damaged: {MANIFEST} does not list {min(unlisted)}."
             )
@@ -174,8 +177,7 @@ def _find_damage(folder: Path, rank: int, ranks: int) -> str | None:
         manifest = {}
     if not isinstance(manifest.get("format"), int):
         return f"{MANIFEST} is missing or unreadable"
-    if manifest["format"] > FORMAT:
-        raise ConfigError(f"{folder} has format {manifest['format']}, which needs a newer hydraspeed.")
+    require_known(manifest["format"], folder)
     if not isinstance(manifest.get("files"), dict):
         return f"{MANIFEST} lists no files"
     if unlisted := {".metadata", VALUES} - manifest["files"].keys():

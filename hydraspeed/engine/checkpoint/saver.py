@@ -18,12 +18,12 @@ from torch import Tensor
 from hydraspeed import ownership
 from hydraspeed.comm.world import World
 from hydraspeed.disk import comes_true, exists_now
-from hydraspeed.engine.checkpoint.format import FORMAT, VALUES, fingerprint
+from hydraspeed.engine.checkpoint.format import VALUES, fingerprint
 from hydraspeed.engine.checkpoint.parts import Index, Part, PartSavePlanner
 from hydraspeed.engine.checkpoint.shared_folder import require_shared
 from hydraspeed.errors import CheckpointError
 from hydraspeed.files import write_json
-from hydraspeed.stored import LATEST, MANIFEST
+from hydraspeed.stored import FORMAT, LATEST, MANIFEST
 
 
 @dataclass(frozen=True)

@@ -29,4 +29,4 @@ class Spikes:
         return {"norms": list(self._norms), "count": self.count}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._norms, self.count = deque(state.get("norms", ()), _WINDOW), state.get("count", 0)
+        self._norms, self.count = deque(state["norms"], _WINDOW), state["count"]

@@ -25,9 +25,9 @@ _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation)(?![a-z])")
 Sources = dict[str, list[DataFile]]
 
 
-def sources_of(named: Any, key: str, csv_is_text: bool = False) -> Sources:
+def sources_of(named: Any, key: str, csv_as_text: bool = False) -> Sources:
     if not isinstance(named, dict):
-        return {"": find_files(named, key, csv_is_text)}
+        return {"": find_files(named, key, csv_as_text)}
     if not named or None in named.values():
         raise ConfigError(f"{key}: a mapping needs a file, a folder or a pattern for each name.")
     return {str(name): find_files(each, f"{key}.{name}") for name, each in named.items()}

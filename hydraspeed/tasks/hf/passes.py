@@ -48,16 +48,15 @@ def collate(samples: list[Tensor]) -> Batch:
 
 
 class Shortcuts(NamedTuple):
-    joins: bool = False
+    joins: bool
     # Whether the logits are just a linear layer's output, which need then be computed only for targets.
-    slim_head: bool = False
+    slim_head: bool
 
 
 class Passes:
-    def __init__(self, plain: bool) -> None:
-        self._plain = plain
+    def __init__(self) -> None:
         # Found in the first pass, since at stage 3 the weights are at hand only inside one.
-        self._shortcuts = Shortcuts() if plain else None
+        self._shortcuts: Shortcuts | None = None
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
         if self._shortcuts is None:
@@ -70,7 +69,7 @@ class Passes:
                 )
         joins, slim_head = self._shortcuts
         part = model.base_model if slim_head else model
-        is_long = None if self._plain else long_tokens(model, batch.lengths, batch.inputs.device)
+        is_long = long_tokens(model, batch.lengths, batch.inputs.device)
         if joins:
             # With dropout, each sample is to have a draw of its own.
             shares = is_long is None and not (model.training and _has_dropout(model.config))

@@ -46,7 +46,7 @@ class DataFile:
         return text_lines(self.path, self.key, on_read)
 
 
-def find_files(named: object, key: str, csv_is_text: bool = False) -> list[DataFile]:
+def find_files(named: object, key: str, csv_as_text: bool = False) -> list[DataFile]:
     """A file, or those in a folder or that match a pattern, in the order of their names."""
     if named is None:
         return [DataFile(None, "text", key)]
@@ -67,7 +67,7 @@ def find_files(named: object, key: str, csv_is_text: bool = False) -> list[DataF
             require_file(path, key)
         paths = [path]
     try:
-        return [DataFile(each, _kind_of(each, key, csv_is_text), key) for each in paths]
+        return [DataFile(each, _kind_of(each, key, csv_as_text), key) for each in paths]
     except OSError as error:
         raise ConfigError(f"{key}: {error.filename} cannot be read: {error.strerror}.") from None
 
@@ -81,7 +81,7 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _kind_of(path: Path, key: str, csv_is_text: bool) -> Kind:
+def _kind_of(path: Path, key: str, csv_as_text: bool) -> Kind:
     """By the file's name, or by its first line where the name does not settle it."""
     if _suffix(path) in _PACKED:
         raise ConfigError(f"{key}: {path} is compressed, but not with gzip. Unpack it.")
@@ -92,4 +92,4 @@ def _kind_of(path: Path, key: str, csv_is_text: bool) -> Kind:
     first_line = next(text_chunks(path, key), "").lstrip().partition("\n")[0]
     if first_line.startswith("{") and parse_line(first_line.encode()) is not None:
         return "json"
-    return "csv" if named and not csv_is_text else "text"
+    return "csv" if named and not csv_as_text else "text"

@@ -1,0 +1,241 @@
+"""Reads what any release has stored, as today's format. No other module asks how old a folder is.
+
+Files stay as they are on disk: a resumed run writes today's format, beside its older checkpoints and lines. To
+change a format, add a step to `_STEPS`. Format 1 had two releases, and the later one added keys under the same
+number, so its steps have to go by what is missing.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hydraspeed.errors import ConfigError
+from hydraspeed.files import read_json, read_lines
+from hydraspeed.stored import CHOICE, CONFIG, FORMAT, MANIFEST, METRICS, RECORD, SUMMARY
+
+Values = dict[str, Any]
+
+
+def read_stored(path: Path) -> Values:
+    """One of a folder's JSON files; empty if it is missing."""
+    values = read_json(path)
+    return values and upgraded(path.name, values, values.get("format", FORMAT), path) | {"format": FORMAT}
+
+
+def read_config(folder: Path) -> Values:
+    """With secrets still hidden; empty if it is missing. It has the format of the folder's record."""
+    path = folder / CONFIG
+    try:
+        config = yaml.load(path.read_bytes(), yaml.CSafeLoader)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, yaml.YAMLError) as error:
+        raise ConfigError(f"{path} is damaged: {error}") from None
+    if not isinstance(config, dict):
+        return {}
+    return upgraded(CONFIG, config, read_json(folder / RECORD).get("format", FORMAT), folder / RECORD)
+
+
+def read_metrics(run: Path) -> Iterator[Values]:
+    """Several releases may have added to one file. The first had no monitor, and gets the default."""
+    best: Values = {}
+    for line in read_lines(run / METRICS):
+        if "val/loss" in line and "monitor/value" not in line:
+            loss = line["val/loss"]
+            if isinstance(loss, int | float) and loss < best.get("monitor/best_value", math.inf):
+                best = {"monitor/best_step": line.get("step"), "monitor/best_value": loss}
+            line |= {"monitor/value": loss, **best}
+        yield line
+
+
+def upgraded(name: str, values: Values, version: object, path: Path) -> Values:
+    """`name` is the kind of file; a checkpoint's values go by that of its manifest."""
+    require_known(version, path)
+    for number, steps in _STEPS.items():
+        if isinstance(version, int) and number >= version and name in steps:
+            try:
+                values = steps[name](values, path)
+            except (LookupError, TypeError, AttributeError) as error:
+                raise ConfigError(f"{path} is damaged: {type(error).__name__}: {error}") from None
+    return values
+
+
+def require_known(version: object, path: Path) -> None:
+    if not isinstance(version, int) or version > FORMAT:
+        raise ConfigError(f"{path} has format {version}, which needs a newer hydraspeed.")
+
+
+def as_in_cache_keys(conditions: Values) -> Values:
+    """An entry of the tuning cache is named by a digest, which cannot be migrated. So the question is put as
+    the first release would have, and keys that came later count only where they are not at their default."""
+
+    def without(values: Values, **defaults: object) -> Values:
+        return {key: value for key, value in values.items() if (key, value) not in defaults.items()}
+
+    return without(conditions, half_weights=False, ema={"decay": None}) | {
+        "backward": without(conditions["backward"], skip_spikes=conditions["backward"]["skip_spikes"]),
+        "batch": without(conditions["batch"], balance=True),
+        "comm": conditions["comm"] | {"bucket_mb": conditions["comm"]["bucket_mb"] or 8.0},
+        "data": without(conditions["data"], weights={}),
+        "zero": without(conditions["zero"], overlap=True),
+    }
+
+
+class OneOf:
+    """In a migrated identity: the stored value does not say which of these the user's command had."""
+
+    def __init__(self, *values: object) -> None:
+        self._values = values
+
+    def __eq__(self, other: object) -> bool:
+        return other in self._values
+
+    def __repr__(self) -> str:
+        return repr(self._values[0])
+
+
+# From format 1.
+
+_HF_LM = "hydraspeed.tasks.hf_lm.FineTuning"
+# What its first release did, in the keys that its second added.
+_CONFIG_1: Values = {
+    "schedule": {"decay_steps": None},
+    "batch": {"balance": False},
+    "backward": {"skip_spikes": None},
+    "zero": {"overlap": True},
+    "half_weights": False,
+    "data": {"weights": {}},
+    "trainer": {
+        "epochs": None,
+        "tokens": None,
+        "monitor": "val/loss",
+        "monitor_mode": "min",
+        "patience": None,
+    },
+    "checkpoint": {"best": False},
+    "init": {"path": None, "load": "weights"},
+    "ema": {"decay": None},
+    "wandb": dict.fromkeys(["name", "group", "tags", "notes"]),
+    "launch": {"max_jobs": 64},
+}
+_HF_LM_1: Values = {
+    **dict.fromkeys(["val_path", "chat_template"]),
+    **dict.fromkeys(["pack", "from_scratch"], False),
+    "lora": dict.fromkeys(["rank", "alpha", "targets"]),
+}
+_TRAINER_STATE_1 = {
+    *("sources", "shares", "reading", "samples_read", "tokens", "tokens_origin", "provenance", "run_state"),
+    *("steps_and_epoch", "stopped_by_task", "monitor", "best_checkpoint", "switches"),
+}
+
+
+def _filled(values: Values, defaults: Values) -> Values:
+    return defaults | {
+        key: _filled(value, defaults[key]) if isinstance(defaults.get(key), dict) else value
+        for key, value in values.items()
+    }
+
+
+def _task_1(values: Values, prefix: str = "") -> Values:
+    """The first release read a CSV file as plain text. The second marked its runs `legacy` to keep that."""
+    values = dict(values)
+    if values.get(f"{prefix}_target_") == _HF_LM:
+        is_of_the_first = values.pop(f"{prefix}legacy", f"{prefix}pack" not in values)
+        if is_of_the_first and re.search(
+            r"\.[ct]sv(\.gz)?$", str(values.get(f"{prefix}path")), re.IGNORECASE
+        ):
+            values[f"{prefix}csv_as_text"] = True
+    return values
+
+
+def _config_1(config: Values, path: Path) -> Values:
+    task = _task_1(config.get("task", {}))
+    task = _filled(task, _HF_LM_1) if task.get("_target_") == _HF_LM else task
+    return _filled(config, _CONFIG_1) | {"task": task}
+
+
+def _identity_1(identity: Values) -> Values:
+    """A key that is null may be left out. The task may be a user's subclass of hf_lm, whose config has grown."""
+    return dict.fromkeys(["task.pack", "task.from_scratch"], OneOf(None, False)) | _task_1(identity, "task.")
+
+
+def _conditions_1(conditions: Values) -> Values:
+    """Of a sweep. The first release's were 8 MB and no balancing, which the second kept when it went on."""
+    conditions = {"zero.overlap": True, "half_weights": False} | _identity_1(conditions)
+    if conditions.get("comm.bucket_mb") == 8:
+        conditions["comm.bucket_mb"] = OneOf(8.0, None)
+    if not conditions.get("batch.balance"):
+        conditions["batch.balance"] = OneOf(False, True)
+    return conditions
+
+
+def _record_1(record: Values, path: Path) -> Values:
+    identity = record.get("identity", {})
+    if record.get("kind") == "sweep":
+        return record | {"identity": _conditions_1(identity)}
+    return record | {"identity": {"init.load": "weights"} | _identity_1(identity)}
+
+
+def _choice_1(choice: Values, path: Path) -> Values:
+    return choice | {"conditions": _conditions_1(choice["conditions"])}
+
+
+def _summary_1(summary: Values, path: Path) -> Values:
+    if "val_loss" not in summary:
+        return summary
+    return {
+        "metrics": {"val/loss": summary["val_loss"]},
+        "monitor": "val/loss",
+        "monitor_mode": "min",
+    } | summary
+
+
+def _checkpoint_1(values: Values, folder: Path) -> Values:
+    """The trainer kept its state as a script's `client_state`. Which weights were frozen may be unknown."""
+    client, progress = values["client"], {"spikes": {"norms": [], "count": 0}} | values["progress"]
+    trainer = None
+    if client.keys() >= _TRAINER_STATE_1:
+        trainer = {key: client[key] for key in _TRAINER_STATE_1}
+    elif client.keys() == {"dataset_length"}:
+        trainer = _first_trainer_state(
+            client["dataset_length"], progress["steps"], folder.resolve().parent.parent
+        )
+    return {"frozen": None} | values | {"progress": progress | {"trainer": trainer}}
+
+
+def _first_trainer_state(length: int, step: int, run: Path) -> Values:
+    """The rest is in the run's folder, if the checkpoint still is."""
+    size = read_json(run / RECORD).get("identity", {}).get("batch.size")
+    validated = [line for line in read_metrics(run) if "val/loss" in line and line["step"] <= step]
+    last = validated[-1] if validated else {}
+    best_step = last.get("monitor/best_step")
+    return {
+        "sources": {"": (length, [])},
+        # Its permutations were tables at any size.
+        "reading": {"keyed": False},
+        "samples_read": size and step * size,
+        "steps_and_epoch": (step, 0),
+        "monitor": {
+            "name": "val/loss",
+            "mode": "min",
+            "best_step": best_step,
+            "best_value": last.get("monitor/best_value"),
+            "validations_since_best": sum(line["step"] > (best_step or 0) for line in validated),
+        },
+    }
+
+
+# By the format that each starts from.
+_STEPS: dict[int, dict[str, Callable[[Values, Path], Values]]] = {
+    1: {
+        RECORD: _record_1,
+        CONFIG: _config_1,
+        SUMMARY: _summary_1,
+        Path(CHOICE).name: _choice_1,
+        MANIFEST: _checkpoint_1,
+    }
+}

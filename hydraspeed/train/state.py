@@ -1,0 +1,33 @@
+"""What a run's checkpoint keeps beside the engine's state."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hydraspeed.engine.checkpoint.reader import Checkpoint
+    from hydraspeed.train.signature import Signature
+
+
+@dataclass
+class TrainerState:
+    """The defaults are for a checkpoint that a script has saved. None is what is not known."""
+
+    # Each training set's length and signature, and its share of the samples.
+    sources: "dict[str, tuple[int, Signature]] | None" = None
+    shares: dict[str, int] = field(default_factory=lambda: {"": 1})
+    reading: dict[str, Any] = field(default_factory=dict)
+    samples_read: int | None = None
+    tokens: float | None = None
+    tokens_origin: str = "0"
+    provenance: dict[str, Any] = field(default_factory=dict)
+    # Of the task's `run`.
+    run_state: bytes | None = None
+    steps_and_epoch: tuple[int, int] = (0, 0)
+    stopped_by_task: bool = False
+    monitor: dict[str, Any] | None = None
+    best_checkpoint: int | None = None
+    switches: dict[str, dict[str, bool]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, checkpoint: "Checkpoint") -> "TrainerState":
+        return cls(**checkpoint.values["progress"]["trainer"] or {})
