@@ -77,7 +77,7 @@ def test_user_text_is_never_markup(tmp_path):
 @pytest.mark.parametrize("name", ["run.json", "summary.json"])
 def test_a_newer_format_is_refused(tmp_path, name):
     (write(tmp_path, "run", steps()) / name).write_text(json.dumps({"format": 99}))
-    with pytest.raises(ConfigError, match=re.escape(f"{tmp_path / name} has format 2")):
+    with pytest.raises(ConfigError, match=re.escape(f"{tmp_path / name} has format 99")):
         write_report(tmp_path)
 
 
