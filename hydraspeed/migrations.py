@@ -6,7 +6,6 @@ number, so its steps have to go by what is missing.
 """
 
 import math
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -141,14 +140,11 @@ def _filled(values: Values, defaults: Values) -> Values:
 
 
 def _task_1(values: Values, prefix: str = "") -> Values:
-    """The first release read a CSV file as plain text. The second marked its runs `legacy` to keep that."""
+    """hf_lm keeps its rules: 0 are the first release's, whose runs the second marked `legacy`, and 1 its own."""
     values = dict(values)
-    if values.get(f"{prefix}_target_") == _HF_LM:
+    if values.get(f"{prefix}_target_") == _HF_LM and f"{prefix}_given_" not in values:
         is_of_the_first = values.pop(f"{prefix}legacy", f"{prefix}pack" not in values)
-        if is_of_the_first and re.search(
-            r"\.[ct]sv(\.gz)?$", str(values.get(f"{prefix}path")), re.IGNORECASE
-        ):
-            values[f"{prefix}csv_as_text"] = True
+        values[f"{prefix}rules"] = 0 if is_of_the_first else 1
     return values
 
 

@@ -15,8 +15,8 @@ def keep_as_it_began(values: dict[str, Any], folder: Path) -> None:
     with suppress(OSError, LookupError, TypeError, AttributeError, ConfigError):
         stored = read_config(folder)
         task, then = values["task"], stored["task"]
-        if has_results(folder) and then.get("csv_as_text") and task["_target_"] == then["_target_"]:
-            task.setdefault("csv_as_text", True)
+        if has_results(folder) and "rules" in then and task["_target_"] == then["_target_"]:
+            task.setdefault("rules", then["rules"])
         # With a checkpoint of its own it needs no init.path, and still records where it began.
         if values["init"]["path"] is None and stored["init"]["path"] and saved_steps(run_in(folder)):
             values["init"] = stored["init"]

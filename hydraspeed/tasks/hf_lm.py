@@ -44,9 +44,9 @@ class FineTuning:
         lora: dict[str, Any] | None = None,
         pack: bool = False,
         from_scratch: bool = False,
-        csv_as_text: bool = False,
+        rules: int = 2,
     ) -> None:
-        """`csv_as_text` is set by a migration, for a stored run that has read its CSV file so."""
+        """`rules` say how data is read and what is trained. A migration gives a stored run those it began under."""
         require_fraction(val_fraction=val_fraction)
         if context is not None and (type(context) is not int or context < 2):
             raise ConfigError(f"task.context: must be a whole number above 1, not {context!r}.")
@@ -68,7 +68,7 @@ class FineTuning:
             )
         self._from_scratch = from_scratch
         self._passes = Passes()
-        training = sources_of(path, "task.path", csv_as_text)
+        training = sources_of(path, "task.path", csv_as_text=rules == 0)
         held_out = {} if val_path is None else sources_of(val_path, "task.val_path")
         self._data = Data(self._pretrained, training, held_out, val_fraction, field, context, self._template)
 
