@@ -75,7 +75,7 @@ def _settings(run: Path, command: Command) -> Settings:
     fresh = dict[str, Any](OmegaConf.to_container(compose.composed(command.without(_VAL_PATH)), resolve=True))  # type: ignore[arg-type]
     if fresh["backward"]["combine"] != "sum":
         raise ConfigError("backward.combine has no effect on eval.")
-    values = restore(read_config(run))
+    values = restore(read_config(run), run)
     if lacking := [
         key for key in fresh if isinstance(fresh[key], dict) and not isinstance(values.get(key), dict)
     ]:

@@ -104,7 +104,7 @@ def _exporting_task(checkpoint: Path) -> "Task | None":
     if not (run / RECORD).is_file():
         return None
     try:
-        node = restore(read_config(run)["task"])
+        node = restore(read_config(run), run)["task"]
         if MARK in node:
             return Task(node, GivenTask.stored_in(run))
         maker = locate("task", {"_target_": node["_target_"]})

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 HIDDEN = "<hidden>"
@@ -34,12 +35,12 @@ def redact(value: Any) -> Any:
     return [redact(item) for item in value] if isinstance(value, list) else value
 
 
-def restore(value: Any) -> Any:
+def restore(value: Any, folder: Path) -> Any:
     """A secret that `redact` hid comes from the environment variable of its name, or else is left out."""
     if not isinstance(value, dict):
         return value
     return {
-        key: os.environ[key.upper()] if item == HIDDEN else restore(item)
+        key: os.environ[key.upper()] if item == HIDDEN else restore(item, folder)
         for key, item in value.items()
         if item != HIDDEN or key.upper() in os.environ
     }

@@ -15,6 +15,8 @@ class Notices:
     beat: Callable[[], None] = lambda: None
     # Lines for the run's header, by their label.
     facts: dict[str, str] = field(default_factory=dict)
+    # Of the data, for the summary and the report: how many conversations were cut, say.
+    counts: dict[str, int] = field(default_factory=dict)
 
     @contextmanager
     def listening(self) -> Iterator[None]:

@@ -1,4 +1,5 @@
 import shlex
+from pathlib import Path
 
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -48,7 +49,7 @@ def test_a_hidden_secret_comes_back_from_the_environment_or_is_left_out(monkeypa
     monkeypatch.setenv("HUB_TOKEN", "again")
     monkeypatch.delenv("DB_PASSWORD", raising=False)
     saved = redact({"hub_token": "a", "source": {"db_password": "b", "rows": 3}})
-    assert restore(saved) == {"hub_token": "again", "source": {"rows": 3}}
+    assert restore(saved, Path()) == {"hub_token": "again", "source": {"rows": 3}}
 
 
 def test_arguments_may_name_classes_too():
