@@ -17,6 +17,7 @@ batch:
   size: null  # samples in one step over all ranks; null: mbs × gas × ranks if both are set, else 32
   mbs: null  # most samples in one forward pass on one rank; auto: tune first; null: from size and gas
   gas: null  # passes in one step; null: from size and mbs, else 1
+  group_size: null  # samples interact, as in BatchNorm or mixup, within groups of this many, each one forward pass; null: the whole step
   balance: true  # deal a step's samples to ranks and passes by cost, where the data set has sample_cost
 
 comm:

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from hydraspeed.config.batch import plan_batch
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import read_json, read_lines
 from hydraspeed.stored import CHOICE, CONFIG, FORMAT, MANIFEST, METRICS, RECORD, SUMMARY
@@ -77,7 +78,7 @@ def as_in_cache_keys(conditions: Values) -> Values:
 
     return without(conditions, half_weights=False, ema={"decay": None}) | {
         "backward": without(conditions["backward"], skip_spikes=conditions["backward"]["skip_spikes"]),
-        "batch": without(conditions["batch"], balance=True),
+        "batch": without(conditions["batch"], balance=True, group_size=None),
         "comm": conditions["comm"] | {"bucket_mb": conditions["comm"]["bucket_mb"] or 8.0},
         "data": without(conditions["data"], weights={}),
         "zero": without(conditions["zero"], overlap=True),
@@ -100,10 +101,10 @@ class OneOf:
 # From format 1.
 
 _HF_LM = "hydraspeed.tasks.hf_lm.FineTuning"
-# What its first release did, in the keys that its second added.
+# What its releases did, in the keys that were added after them.
 _CONFIG_1: Values = {
     "schedule": {"decay_steps": None},
-    "batch": {"balance": False},
+    "batch": {"balance": False, "group_size": None},
     "backward": {"skip_spikes": None},
     "zero": {"overlap": True},
     "half_weights": False,
@@ -173,7 +174,21 @@ def _record_1(record: Values, path: Path) -> Values:
     identity = record.get("identity", {})
     if record.get("kind") == "sweep":
         return record | {"identity": _conditions_1(identity)}
-    return record | {"identity": {"init.load": "weights"} | _identity_1(identity)}
+    # Whether the run depended on that size, only its task can show.
+    size = _pass_size_1(path.parent, identity.get("batch.size"))
+    added = {"init.load": "weights", "batch.group_size": OneOf(None, size)}
+    return record | {"identity": added | _identity_1(identity), "pass_size": size}
+
+
+def _pass_size_1(run: Path, size: int | None) -> int | None:
+    """The largest of its last attempt. One that was killed has no summary, but each rank's file in a checkpoint."""
+    summary, batch = read_json(run / SUMMARY), read_config(run).get("batch", {})
+    files = (len(list(each.glob("*.distcp"))) for each in run.glob("checkpoints/step-*"))
+    ranks = summary.get("world_size") or max(files, default=0)
+    mbs = summary.get("mbs") or read_json(run / CHOICE).get("mbs") or batch.get("mbs")
+    if not (size and ranks) or mbs == "auto":
+        return None
+    return plan_batch(size, mbs, None if mbs else batch.get("gas"), ranks).largest_pass
 
 
 def _choice_1(choice: Values, path: Path) -> Values:

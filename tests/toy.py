@@ -85,7 +85,7 @@ class Toy:
 
     def losses(self, model, batch):
         tokens = batch["tokens"]
-        factor = self.misbehave(len(tokens)) if model.training else 1
+        factor = self.misbehave(len(tokens)) if model.training and torch.is_grad_enabled() else 1
         logits, length = model(tokens)
         token = nn.functional.cross_entropy(
             logits[:, :-1].transpose(1, 2).float(), tokens[:, 1:], ignore_index=0, reduction="sum"

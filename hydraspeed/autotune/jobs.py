@@ -21,10 +21,20 @@ from hydraspeed.tracking.terminal import rate
 from hydraspeed.train import folder as folders
 from hydraspeed.train.header import half_weights_hint
 from hydraspeed.train.job import TrainingJob
+from hydraspeed.train.split_rules import tuning_refusal
 from hydraspeed.train.start import check_start
 
 if TYPE_CHECKING:
     from hydraspeed.launch.rank import Rank
+    from hydraspeed.train.workload import Workload
+
+
+def _require_a_free_size(workload: "Workload") -> None:
+    """As far as shows without a pass. The first trial looks further."""
+    from hydraspeed.train.workload import coupling
+
+    if reason := coupling(workload.task, workload.model):
+        raise tuning_refusal(reason)
 
 
 @dataclass
@@ -61,13 +71,13 @@ class SweepJob:
             Events(self.folder).warn(warning)
 
     def run(self, rank: "Rank") -> int:
-        from hydraspeed.train.workload import Workload, coupling
+        from hydraspeed.train.workload import Workload
 
         workload = None
         if rank.world.broadcast_object(self.sweep.winner) is None:
             workload = Workload(self.sweep.space.variants[0].settings, rank)
-            if reason := coupling(workload.task, workload.model):
-                rank.events.warn(f"The micro-batch size changes this task's result, because {reason}.")
+            if not all(each.settings.batch.group_size for each in self.sweep.space.variants):
+                _require_a_free_size(workload)
             self.sweep.run(rank, workload, log_to_wandb=True)
         training = rank.world.broadcast_object(self.training if rank.world.rank == 0 else None)
         if training is None:
@@ -166,14 +176,13 @@ class AutoBatchJob:
 
     def run(self, rank: "Rank") -> int:
         from hydraspeed.autotune import cache
-        from hydraspeed.train.workload import Workload, coupling
+        from hydraspeed.train.workload import Workload
 
         world, sweep = rank.world, self._sweep
         workload = Workload(self.untuned.settings, rank)
-        if reason := coupling(workload.task, workload.model):
-            raise ConfigError(
-                f"batch.mbs=auto would change this task's result, because {reason}. Set batch.mbs."
-            )
+        if self.untuned.settings.batch.group_size:
+            return self._training(self.untuned.plan.mbs).run(rank, workload)
+        _require_a_free_size(workload)
         mbs = world.broadcast_object(self._chosen_mbs())
         if mbs is None:
             key = cache.key_for(conditions_of(sweep.space), workload)

@@ -47,8 +47,7 @@ class Space:
     @property
     def configured(self) -> Candidate | None:
         """What would run without tuning, with the first value of whatever is swept."""
-        plan = self.variants[0].settings.batch.plan(self.ranks)
-        mbs = min(plan.mbs, plan.largest_share)
+        mbs = self.variants[0].settings.batch.plan(self.ranks).capped().mbs
         return next(
             (
                 each
@@ -59,7 +58,8 @@ class Space:
         )
 
     def plan(self, candidate: Candidate) -> BatchPlan:
-        return BatchPlan(candidate.batch_size, candidate.mbs, candidate.gas, self.ranks)
+        group = self.variants[candidate.variant].settings.batch.group_size
+        return BatchPlan(candidate.batch_size, candidate.mbs, candidate.gas, self.ranks, group)
 
     def settings(self, candidate: Candidate) -> Settings:
         return self.variants[candidate.variant].settings.with_batch(candidate.batch_size, candidate.mbs)
@@ -71,9 +71,14 @@ class Space:
     def _sizes(self, index: int) -> list[Candidate]:
         rules, variant = self.rules, self.variants[index]
         plan = variant.settings.batch.plan(self.ranks)
-        low, high = (
-            (min(plan.mbs, plan.largest_share),) * 2 if variant.pinned else (rules.min_mbs, rules.max_mbs)
-        )
+        if plan.group:
+            if not rules.min_mbs <= plan.group <= (rules.max_mbs or plan.group):
+                raise ConfigError(
+                    f"autotune.min_mbs and autotune.max_mbs leave out batch.group_size={plan.group}, the only size "
+                    "that a pass may have."
+                )
+            return [Candidate(plan.mbs, plan.gas, plan.size, (plan.mbs, plan.mbs), index)]
+        low, high = (plan.capped().mbs,) * 2 if variant.pinned else (rules.min_mbs, rules.max_mbs)
         if rules.sizes == "balanced":
             sizes = balanced_candidates(plan.size, self.ranks, low, high, index)
         else:

@@ -31,6 +31,8 @@ from hydraspeed.train.batches import Request, training_requests
 from hydraspeed.train.evaluate import Evaluation
 from hydraspeed.train.progress import Progress
 from hydraspeed.train.randomness import seed_step
+from hydraspeed.train.split_check import SplitCheck
+from hydraspeed.train.split_rules import Kind, refusal, tuning_refusal
 from hydraspeed.train.step import Stepper, StepResult
 from hydraspeed.train.workload import Workload
 
@@ -72,7 +74,8 @@ class Trial:
         self._peak_mb = 0.0
         self._timings: list[Timing] = []
         # A loss over all of a step's samples cannot be estimated from some.
-        self._passes = plan.gas if workload.task.represents else min(plan.gas, _MOST_PASSES)
+        needs_all = workload.task.represents and not plan.group
+        self._passes = plan.gas if needs_all else min(plan.gas, _MOST_PASSES)
 
     def run(self, rehearse: bool) -> Result:
         memory.reset_peak(self._world.device)
@@ -129,6 +132,7 @@ class Trial:
         # What a task does to it in a trial is dropped.
         self._workload.task.run = Run(steps=self._data.course.steps)
         stepper = Stepper(self._workload.task, engine, self._world, self._settings, self._note_failure)
+        self._check_the_split(engine)
         exchange, error = engine.exchange, 0.0
         while engine.steps == engine.skipped_steps:
             exchange.start_audit()
@@ -143,6 +147,18 @@ class Trial:
         if self._timings[-1].estimate < LONGEST_S:
             self._passes = self._plan.gas
         return stepper, error
+
+    def _check_the_split(self, engine: Engine) -> None:
+        """Until a trial has passes of several samples, without which little shows."""
+        workload, plan = self._workload, self._plan
+        if workload.is_cleared_for_tuning:
+            return
+        for finding in SplitCheck(workload, engine, plan, self._rank.heartbeat.beat).of_training():
+            if finding.kind is not Kind.NOT_A_SUM and not plan.group:
+                raise tuning_refusal(finding.reason)
+            if error := refusal(finding, plan):
+                raise error
+        workload.is_cleared_for_tuning = plan.largest_pass > 1
 
     def _costliest_step(self, stepper: Stepper) -> None:
         """So that a long sample late in the run cannot end it. Only its memory counts."""

@@ -11,7 +11,7 @@ from hydraspeed.cli import arguments, compose
 from hydraspeed.cli.execute import Execution, launcher_for
 from hydraspeed.cli.train import check_classes
 from hydraspeed.config.base import validate
-from hydraspeed.config.batch import BatchPlan, ceil_div
+from hydraspeed.config.batch import BatchPlan, ceil_div, plan_batch
 from hydraspeed.config.command import Command, key_of
 from hydraspeed.config.given_task import MARK, GivenTask
 from hydraspeed.config.identity import decides_only_how
@@ -106,6 +106,9 @@ def _plan(settings: Settings, command: Command, size: int, ranks: int, trained_m
     share, batch = ceil_div(size, ranks), settings.batch
     if batch.mbs == "auto" and "batch.mbs" in command.keys:
         raise ConfigError("batch.mbs=auto tunes training, not eval. Leave it out, or give a number.")
+    if batch.group_size:
+        given = [getattr(batch, name) if f"batch.{name}" in command.keys else None for name in ("mbs", "gas")]
+        return plan_batch(max(size, ranks), given[0], given[1], ranks, batch.group_size)
     default = ceil_div(share, batch.gas or 1)
     mbs = (
         batch.mbs

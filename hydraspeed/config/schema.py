@@ -43,6 +43,7 @@ class BatchSettings(Section):
     size: Annotated[Positive, Field(le=1 << 26)] | None
     mbs: Annotated[int | Literal["auto"] | None, BeforeValidator(_size_or_auto)]
     gas: Annotated[Positive, Field(le=1 << 20)] | None
+    group_size: Positive | None
     balance: bool
 
     @model_validator(mode="after")
@@ -57,7 +58,8 @@ class BatchSettings(Section):
         return [] if self.gas is None else ["batch.gas=null"]
 
     def plan(self, ranks: int) -> BatchPlan:
-        return plan_batch(self.size, None if self.mbs == "auto" else self.mbs, self.gas, ranks)
+        mbs = None if self.mbs == "auto" else self.mbs
+        return plan_batch(self.size, mbs, self.gas, ranks, self.group_size)
 
 
 class BackwardSettings(Section):

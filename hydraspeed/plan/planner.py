@@ -17,7 +17,6 @@ import psutil
 import torch
 from torch import nn
 
-from hydraspeed.config.batch import ceil_div
 from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.heartbeat import Heartbeat
@@ -62,7 +61,9 @@ class Planner:
             runtime_mb=held_mb if question.runtime_mb is None else question.runtime_mb,
             parameters=sum(each.numel() for each in weights),
             trainable_parameters=sum(each.numel() for each in weights if each.requires_grad),
-            coupling=coupling(workload.task, model),
+            coupling="batch.group_size is set"
+            if question.variants[0].batch.group_size
+            else coupling(workload.task, model),
             costs_are_known=workload.training.costs.are_known,
             is_sparse=self._is_sparse,
         )
@@ -99,7 +100,7 @@ class Planner:
         question, forecast = self._question, Forecast(obstacle=obstacle)
         room, peaks = question.usable_mb - self.answer.runtime_mb, forecast.peaks_mb
         plan, read = settings.batch.plan(question.cluster.ranks), None if obstacle else self._read
-        samples = ceil_div(plan.largest_share, plan.gas)
+        samples = plan.largest_pass
         with Fakes().running() as fakes:
             self._build(fakes)
             with closing(FakeSteps(self._workload, settings, fakes, read, question.cluster.on_gpu)) as steps:
@@ -110,7 +111,7 @@ class Planner:
                     forecast.largest_mbs = largest_that_fits(
                         lambda size: peaks.setdefault(size, steps.peak_mb(size)),
                         peaks,
-                        plan.largest_share,
+                        plan.group or plan.largest_share,
                         room,
                     )
         return forecast

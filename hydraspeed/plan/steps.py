@@ -41,9 +41,9 @@ class FakeSteps:
         task, model = workload.task, workload.model
         if read is None:
             task = cast(Task, _WeightsOnly(model, task.blocks(model)))
-        self._all_passes = task.represents
+        self._all_passes = task.represents and not self._plan.group
         self._engine = workload.build_engine(settings.model_copy(update={"compile": False}))
-        self._stepper = Stepper(task, self._engine, workload.world, settings)
+        self._stepper = Stepper(task, self._engine, workload.world, settings, plain_norms=True)
         self._step(1, 1)  # It makes the optimizer's state.
         if on_gpu and settings.zero.offload:
             self._leave_out_the_host()
@@ -60,7 +60,7 @@ class FakeSteps:
         """The peak, and the bytes that a step sends."""
         plan = self._plan
         passes = plan.gas if self._all_passes else min(plan.gas, _PASSES_THAT_DIFFER)
-        peak, sent = self._step(ceil_div(plan.largest_share, plan.gas), passes)
+        peak, sent = self._step(plan.largest_pass, passes)
         return peak, sent[-1] + (plan.gas - passes) * (sent[2] - sent[1] if plan.gas > passes else 0)
 
     def _step(self, samples: int, passes: int) -> tuple[float, list[int]]:
@@ -104,7 +104,7 @@ class _WeightsOnly:
         inside = {module for block in self._blocks for module in block.modules()}
         self._rest = [module for module in model.modules() if module not in inside]
 
-    def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+    def losses_of_pass(self, model: nn.Module, batch: Any, samples: int) -> dict[str, Tensor]:
         total = _plus_weights(self._rest, torch.zeros(1))
         for block in self._blocks:
             total = block(total)

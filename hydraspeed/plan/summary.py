@@ -32,7 +32,7 @@ class Summary:
         self._given, self._sbatch = command, sbatch
         self._settings = question.variants[0]
         self._batch = batch = self._settings.batch.plan(question.cluster.ranks)
-        self._samples = ceil_div(batch.largest_share, batch.gas)
+        self._samples = batch.largest_pass
         self.rows = [
             Row(
                 variant.zero.stage,
@@ -127,9 +127,7 @@ class Summary:
         for refusal in dict.fromkeys(each.refusal for each in answer.forecasts if each.refusal):
             yield _note(f"Some rows are left out. {refusal}")
         if answer.coupling:
-            yield _note(
-                f"The command keeps batch.mbs, which changes this task's result, because {answer.coupling}."
-            )
+            yield _note(f"The command keeps the micro-batch size, because {answer.coupling}.")
         if not answer.costs_are_known:
             yield _note(
                 "The first samples stand for all. If sizes vary, give the data set a sample_cost(index)."

@@ -178,13 +178,14 @@ class Task:
         return {name: float(count) for name, count in counts.items()}
 
     def represent(self, model: nn.Module, batch: Any, samples: int) -> Tensor | Sequence[Tensor]:
+        """`samples` is how many there are; 0 if that is not known, as of a dummy."""
         output = self._call("represent", model, batch)
         for each in output if isinstance(output, list | tuple) and output else [output]:
             if not isinstance(each, Tensor):
                 raise ConfigError(
                     f"task: represent() returned {type(each).__name__}, not a tensor or a tuple of them."
                 )
-            if each.shape[:1] != (samples,):
+            if samples and each.shape[:1] != (samples,):
                 raise ConfigError(
                     f"task: represent() returned the shape {tuple(each.shape)} for {samples} samples. Each of its "
                     "tensors must have one row for each sample."
@@ -193,6 +194,10 @@ class Task:
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         return _sums("losses", self._call("losses", model, batch))
+
+    def losses_of_pass(self, model: nn.Module, batch: Any, samples: int) -> dict[str, Tensor]:
+        """Of an ordinary batch, whose samples meet no others."""
+        return self.losses(model, self.represent(model, batch, samples) if self.represents else batch)
 
     def metrics(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         """Further sums for validation, such as the number of right answers."""
@@ -224,7 +229,7 @@ class Task:
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple):
             raise ConfigError(f"task: predict() returned {type(values).__name__}, not a list.")
-        if len(values) != samples:
+        if samples and len(values) != samples:
             raise ConfigError(
                 f"task: predict() returned {len(values)} values for {samples} samples, not one for each."
             )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import ConcatDataset, DataLoader
 
-from hydraspeed.config.batch import BatchPlan, ceil_div
+from hydraspeed.config.batch import BatchPlan
 from hydraspeed.launch.signals import STOP_SIGNALS
 from hydraspeed.tasks.protocol import Dataset, Task
 from hydraspeed.train.costs import Costs
@@ -27,12 +27,15 @@ class MicroBatch(NamedTuple):
     # Of its samples within the step, if they were dealt out of turn.
     positions: list[int] | None = None
     cost: float = 0
+    # With batch.group_size: where in the data's order the group begins, which seeds its pass on whichever rank.
+    group: int | None = None
 
 
 class Request(NamedTuple):
     samples: list[Sample]
     dummy: bool
     positions: list[int] | None = None
+    group: int | None = None
 
 
 def training_requests(
@@ -45,29 +48,34 @@ def training_requests(
 ) -> list[Request]:
     """With `cost`, which takes a sample's number, the samples are dealt by it."""
     start, parts = (step - 1) * plan.size, plan.micro_batches(rank, passes)
-    # A dummy repeats a sample of its own step, so it reaches no parameter that the step would not.
-    if cost is None:
-        return [
-            Request([order[start + offset] for offset in part or parts[0][:1]], not part) for part in parts
-        ]
+    if cost is None or plan.group:
+        return _requests(order.__getitem__, start, plan, parts)
     samples = [order[start + offset] for offset in range(plan.size)]
     dealt = deal([cost(sample.number) for sample in samples], plan.ranks)
     positions = [dealt[part.start : part.stop] for part in parts]
     return [Request([samples[each] for each in own or positions[0][-1:]], not own, own) for own in positions]
 
 
-def validation_requests(count: int, mbs: int, rank: int, ranks: int) -> Iterator[list[Request]]:
-    plan = BatchPlan(count, mbs, ceil_div(ceil_div(count, ranks), mbs), ranks)
-    for part in plan.micro_batches(rank):
-        yield [Request([Sample(0, number) for number in part or [0]], not part)]
+def validation_requests(count: int, plan: BatchPlan, rank: int, chunk: int) -> Iterator[list[Request]]:
+    """Each `chunk` samples in turn, split as a step's are: rank after rank, they are in the data set's order."""
+    for start in range(0, count, chunk):
+        own = plan.for_size(min(chunk, count - start))
+        yield _requests(lambda position: Sample(0, position), start, own, own.micro_batches(rank))
 
 
-def grouped_requests(count: int, group: int, mbs: int, rank: int, ranks: int) -> Iterator[list[Request]]:
-    """Each `group` samples in turn, dealt as a step's are: rank after rank, they are in the data set's order."""
-    for start in range(0, count, group):
-        size = min(group, count - start)
-        parts = BatchPlan(size, mbs, ceil_div(ceil_div(size, ranks), mbs), ranks).micro_batches(rank)
-        yield [Request([Sample(0, start + offset) for offset in part or [0]], not part) for part in parts]
+def _requests(
+    sample_at: Callable[[int], Sample], start: int, plan: BatchPlan, parts: list[range]
+) -> list[Request]:
+    # A dummy repeats samples of its own step, so it reaches no parameter that the step would not.
+    dummy = plan.micro_batches(0, [0])[0] if plan.group else parts[0][:1] or range(1)
+    return [
+        Request(
+            [sample_at(start + offset) for offset in part or dummy],
+            not part,
+            group=start + (part or dummy)[0] if plan.group else None,
+        )
+        for part in parts
+    ]
 
 
 class Batches(torch.utils.data.Dataset[list[MicroBatch]]):
@@ -90,7 +98,7 @@ class Batches(torch.utils.data.Dataset[list[MicroBatch]]):
         return self._reader.read(lambda seed: [self._micro_batch(request, seed) for request in requests])
 
     def dealing_cost(self, balance: bool) -> Costs | None:
-        # Where a sample's neighbours change its loss, choosing them by length would change what is learnt.
+        # Where a sample's neighbours change its loss, even their order may change what is learnt.
         is_free = self._task.represents or not self._task.couples_samples
         return self.costs if balance and is_free and self.costs.vary else None
 
@@ -101,9 +109,11 @@ class Batches(torch.utils.data.Dataset[list[MicroBatch]]):
             samples.append(self.dataset[sample.number])
         batch = self._task.collate(samples)
         if request.dummy:
-            return MicroBatch(batch, 0, {}, request.positions)
+            return MicroBatch(batch, 0, {}, request.positions, group=request.group)
         cost = sum(self.costs(each.number) for each in request.samples) if self.costs.are_known else 0
-        return MicroBatch(batch, len(samples), self._task.counts(batch), request.positions, cost)
+        return MicroBatch(
+            batch, len(samples), self._task.counts(batch), request.positions, cost, request.group
+        )
 
     def look_at(self, requests: Iterable[Request], workers: int) -> Iterator[MicroBatch]:
         """For a check. With workers, the rank itself reads nothing: they would share a file that it had opened."""

@@ -19,6 +19,7 @@ from hydraspeed.engine.model.repeats import differ, excerpt
 from hydraspeed.engine.model.rewind import Rewind
 from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.protocol import Task
+from hydraspeed.train.batch_norm import handled_by
 from hydraspeed.train.batches import MicroBatch, to_device
 from hydraspeed.train.randomness import seed_everything
 
@@ -67,7 +68,8 @@ class CoupledPasses:
                 in_turn = self._gathered([[own]])[0].argsort()
                 whole = [rows[in_turn.to(rows.device)] for rows in whole]
             seed_everything(seed, engine.device)
-            return self._task.losses(engine.model, self._pack(whole))
+            with handled_by(None):  # Every rank has all rows.
+                return self._task.losses(engine.model, self._pack(whole))
 
         beat()
         return engine.forward(last_pass)
@@ -106,7 +108,7 @@ class CoupledPasses:
     def _rows(self, micro_batch: MicroBatch) -> list[Tensor]:
         """A dummy's have length 0."""
         batch = to_device(micro_batch.batch, self._engine.device)
-        output = self._task.represent(self._engine.model, batch, micro_batch.samples or 1)
+        output = self._task.represent(self._engine.model, batch, micro_batch.samples)
         if isinstance(output, Tensor):
             self._pack = lambda rows: rows[0]
             return [output[: micro_batch.samples]]

@@ -16,6 +16,7 @@ from hydraspeed.migrations import read_stored
 from hydraspeed.stored import FORMAT, eval_logs, predictions_file, scores_file
 from hydraspeed.tracking.events import Events
 from hydraspeed.train.saved import open_newest
+from hydraspeed.train.split_rules import enforce
 from hydraspeed.train.state import TrainerState
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class EvalJob:
         from hydraspeed.train.evaluate import Evaluation
         from hydraspeed.train.predictions import predictions
         from hydraspeed.train.run_sync import restore_state
+        from hydraspeed.train.split_check import SplitCheck
         from hydraspeed.train.workload import Workload
 
         settings, world, beat = self.settings, rank.world, rank.heartbeat.beat
@@ -86,12 +88,14 @@ class EvalJob:
         with engine.averaged():
             evaluation = Evaluation(workload, engine, settings, self.plan, beat)
             limit = settings.trainer.eval_samples
+            findings = SplitCheck(workload, engine, self.plan, beat).of_validation(with_losses=True)
+            enforce(findings, self.plan, workload, rank.events.warn)
             scores = {} if predicts and evaluation.is_unlabelled(limit) else evaluation.run(limit)
             if not scores:
                 rank.events.warn(
                     f"counts() is 0 for every loss of '{self.split}', so there are only predictions."
                 )
-            lines = predictions(workload, engine, settings, self.plan.mbs, beat) if predicts else None
+            lines = predictions(workload, engine, settings, self.plan, beat) if predicts else None
             if world.rank == 0:
                 self._write({"format": FORMAT, "step": step, **scores}, lines)
             else:

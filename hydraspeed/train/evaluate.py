@@ -13,10 +13,11 @@ from hydraspeed.config.schema import Settings
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.state import broadcast_buffers
 from hydraspeed.errors import ConfigError
-from hydraspeed.train.batches import Batches, grouped_requests, to_device, validation_requests
+from hydraspeed.train.batches import Batches, MicroBatch, to_device, validation_requests
 from hydraspeed.train.coupled import CoupledPasses
 from hydraspeed.train.order import derive_seed
-from hydraspeed.train.randomness import seed_everything
+from hydraspeed.train.randomness import seed_everything, seed_group
+from hydraspeed.train.step_norms import Norms, norms_for
 from hydraspeed.train.sums import require_sums_for, weighted_total
 from hydraspeed.train.totals import Totals, of_all_sets
 from hydraspeed.train.workload import Workload
@@ -48,6 +49,8 @@ class Evaluation:
     ) -> None:
         self._workload, self._engine, self._settings = workload, engine, settings
         self._plan, self._beat = plan, beat
+        is_plain = plan.group or workload.keeps_plain_norms(plan)
+        self._norms = Norms() if is_plain else norms_for(engine, in_groups=False)
 
     def run(self, limit: int | None) -> dict[str, float]:
         """On the first `limit` samples of each set. The names are those of metrics.jsonl."""
@@ -82,9 +85,8 @@ class Evaluation:
         world, counted, found = self._workload.world, False, False
         for batches in self._workload.scored.values():
             samples = min(batches.length, limit or batches.length)
-            requests = (
-                each for [each] in validation_requests(samples, self._plan.mbs, world.rank, world.size)
-            )
+            chunk = self._plan.mbs * world.size
+            requests = (each for [each] in validation_requests(samples, self._plan, world.rank, chunk))
             for micro_batch in batches.look_at(requests, self._settings.data.workers):
                 self._beat()
                 counted, found = (
@@ -136,23 +138,34 @@ class Evaluation:
 
     def _add_up(self, batches: Batches, samples: int) -> Totals:
         engine, task, world = self._engine, self._workload.task, self._workload.world
-        totals, mbs = Totals(samples), self._plan.mbs
-        measures = [(totals.metrics, task.metrics)] if task.has("metrics") else []
-        if task.represents:
-            requests = grouped_requests(samples, self._plan.size, mbs, world.rank, world.size)
-        else:
-            requests = validation_requests(samples, mbs, world.rank, world.size)
-            measures.insert(0, (totals.losses, task.losses))
-        for number, group in enumerate(batches.load(requests, self._settings.data.workers, engine.device)):
-            if task.represents:
-                seed = derive_seed(self._settings.seed, "coupled validation", number)
-                whole = CoupledPasses(task, engine).losses(group, seed, self._beat)
-                totals.losses.add(whole if world.rank == 0 else {})
-            for micro_batch in group:
-                self._beat()
-                batch = to_device(micro_batch.batch, engine.device)
-                for sums, measure in measures:
-                    terms = engine.forward(partial(measure, engine.model, batch))
-                    sums.add(terms if micro_batch.samples else {})
-                totals.counts.update(micro_batch.counts)
+        totals, plan, seed = Totals(samples), self._plan, self._settings.seed
+        gathers_rows = task.represents and not plan.group
+        # Samples meet as they do in a step. Where they do not meet at all, `eval` may take more at once.
+        is_free = plan.group or (plan.mbs > plan.largest_share and not gathers_rows)
+        requests = validation_requests(
+            samples, plan, world.rank, plan.mbs * plan.ranks if is_free else plan.size
+        )
+        for number, step in enumerate(batches.load(requests, self._settings.data.workers, engine.device)):
+            with self._norms.step(step):
+                if gathers_rows:
+                    own_seed = derive_seed(seed, "coupled validation", number)
+                    whole = CoupledPasses(task, engine).losses(step, own_seed, self._beat)
+                    totals.losses.add(whole if world.rank == 0 else {})
+                for micro_batch in step:
+                    self._add_pass(micro_batch, totals, with_losses=not gathers_rows)
         return totals
+
+    def _add_pass(self, micro_batch: MicroBatch, totals: Totals, with_losses: bool) -> None:
+        engine, task = self._engine, self._workload.task
+        self._beat()
+        batch, samples = to_device(micro_batch.batch, engine.device), micro_batch.samples
+        seed_group(self._settings.seed, micro_batch.group, engine.device)
+        losses, metrics = {}, {}
+        if with_losses:
+            losses = engine.forward(partial(task.losses_of_pass, engine.model, batch, samples))
+        if task.has("metrics"):
+            metrics = engine.forward(partial(task.metrics, engine.model, batch))
+        if samples:
+            totals.losses.add(losses)
+            totals.metrics.add(metrics)
+            totals.counts.update(micro_batch.counts)

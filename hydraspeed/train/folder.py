@@ -72,6 +72,10 @@ def read_record(folder: Path) -> dict[str, Any]:
     return read_stored(folder / RECORD)
 
 
+def stored_pass_size(folder: Path) -> int | None:
+    return read_record(folder).get("pass_size") if has_results(folder) else None
+
+
 def require_ours(folder: Path, kind: str) -> None:
     """Refuse a folder in which a run or a sweep would write over the user's files."""
     ownership.require_ours(folder, RECORD, CONFIG, SUMMARY, REPORT, *_FILES[kind])
@@ -132,12 +136,8 @@ def begin(
     labels = labels or record.get("labels")
     record = {"format": FORMAT, "kind": kind, "id": run_id, "code": code, "identity": identity}
     record |= {"labels": labels} if labels else {}
-    config = yaml.dump(
-        redact(settings.model_dump()), Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True
-    )
-    # A record proves that the config is ours, and must never claim a later format than the config has.
-    for name in (CONFIG, RECORD) if (folder / RECORD).exists() else (RECORD, CONFIG):
-        ownership.write(folder, name, config if name == CONFIG else json_file(record))
+    record |= {"pass_size": size} if (size := stored_pass_size(folder)) else {}
+    _write(folder, record, settings)
     if settings.given_task is not None and settings.given_task.pickled is not None:
         ownership.write(folder, TASK, TASK_HEADER + settings.given_task.pickled)
     (folder / "logs").mkdir(exist_ok=True)
@@ -147,6 +147,20 @@ def begin(
             f"This {kind} last ran on other code: git commit {_describe(earlier)}, and now {_describe(code)}."
         )
     return None
+
+
+def amend(folder: Path, identity: Mapping[str, Any], settings: Settings) -> None:
+    """With values that only the ranks could settle."""
+    _write(folder, read_record(folder) | {"identity": as_stored(identity)}, settings)
+
+
+def _write(folder: Path, record: dict[str, Any], settings: Settings) -> None:
+    config = yaml.dump(
+        redact(settings.model_dump()), Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True
+    )
+    # A record proves that the config is ours, and must never claim a later format than the config has.
+    for name in (CONFIG, RECORD) if (folder / RECORD).exists() else (RECORD, CONFIG):
+        ownership.write(folder, name, config if name == CONFIG else json_file(record))
 
 
 def has_results(folder: Path) -> bool:

@@ -21,7 +21,8 @@ def describe(settings: Settings, plan: BatchPlan, workload: "Workload", engine: 
     nodes = world.size // world.local_size
     where = "GPUs, over NCCL" if world.device.type == "cuda" else "CPUs, over gloo"
     exact = plan.size == plan.mbs * plan.gas * plan.ranks
-    product = f"mbs {plan.mbs} × gas {plan.gas} × {plan.ranks} rank{'s' * (plan.ranks > 1)}"
+    unit = "groups of" if plan.group else "mbs"
+    product = f"{unit} {plan.mbs} × gas {plan.gas} × {plan.ranks} rank{'s' * (plan.ranks > 1)}"
     return [
         [
             "Model",

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 def experiment_of(settings: Settings, ranks: int) -> dict[str, Any]:
     """The settings that decide what is computed. The rest decide only how, and may change on resuming."""
-    return what_is_computed(settings.model_dump()) | {"batch": {"size": settings.batch.plan(ranks).size}}
+    values = what_is_computed(settings.model_dump())
+    return values | {"batch": values["batch"] | {"size": settings.batch.plan(ranks).size}}
 
 
 @dataclass
@@ -67,12 +68,27 @@ class TrainingJob:
 
     def run(self, rank: "Rank", workload: "Workload | None" = None) -> int:
         from hydraspeed.train.loop import Training
+        from hydraspeed.train.preflight import NeedsItsGroups
         from hydraspeed.train.workload import Workload
 
         if workload is None or not workload.can_train(self.settings):
             workload = Workload(self.settings, rank)
         group = folders.read_record(self.sweep_folder)["id"] if self.sweep_folder else None
-        return Training(self.settings, workload, rank).run(group, self.command.keys)
+        try:
+            return Training(self.settings, workload, rank).run(group, self.command.keys)
+        except NeedsItsGroups as needed:
+            [size] = needed.args
+        rank.events.note(
+            f"This run has depended on its micro-batch size, and goes on with batch.group_size={size}."
+        )
+        settings = self._stored(self.settings.with_keys("batch", group_size=size), rank)
+        return Training(settings, workload, rank).run(group, self.command.keys)
+
+    def _stored(self, settings: Settings, rank: "Rank") -> Settings:
+        identity = experiment_of(settings, self.ranks)
+        if rank.world.rank == 0:
+            folders.amend(self.folder, identity, settings)
+        return settings
 
     def recover(self, outcome: Outcome) -> bool:
         allowed = self.settings.launch.max_restarts

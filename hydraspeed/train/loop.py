@@ -21,7 +21,7 @@ from hydraspeed.train.header import describe
 from hydraspeed.train.log import RunLog, open_log
 from hydraspeed.train.meter import Meter
 from hydraspeed.train.monitor import Monitor, key_that_needs_validation
-from hydraspeed.train.preflight import Preflight
+from hydraspeed.train.preflight import NeedsItsGroups, Preflight
 from hydraspeed.train.progress import Progress
 from hydraspeed.train.randomness import seed_everything, seed_step
 from hydraspeed.train.run_sync import Logged, restore_state, stored_state, synchronize
@@ -49,11 +49,12 @@ class Training:
         self._optimizer = engine.optimizer
         self._peak_rates = [group["lr"] for group in engine.optimizer.param_groups]
         self._meter = Meter(engine, rank.world, rank.events)
-        self._stepper = Stepper(workload.task, engine, rank.world, settings)
+        plain_norms = workload.keeps_plain_norms(plan)
+        self._stepper = Stepper(workload.task, engine, rank.world, settings, plain_norms=plain_norms)
         self._checkpoints = Checkpoints(
             self._folder, settings.checkpoint.keep, engine, rank, workload.omits_frozen_weights
         )
-        self._evaluation = Evaluation(workload, engine, settings, plan, rank.heartbeat.beat)
+        self._evaluation = Evaluation(workload, engine, settings, plan.capped(), rank.heartbeat.beat)
         self._preflight = Preflight(settings, plan, workload, engine, rank)
         self._monitor = Monitor(settings.trainer.monitor, settings.trainer.monitor_mode)
         self._run = Run()
@@ -66,7 +67,11 @@ class Training:
         engine, rank = self._engine, self._rank
         self._begin()
         if not self._is_done:
-            self._preflight.run(self._evaluation, key_that_needs_validation(self._settings, given_keys))
+            try:
+                self._preflight.run(self._evaluation, key_that_needs_validation(self._settings, given_keys))
+            except NeedsItsGroups:
+                engine.close()
+                raise
         with open_log(self._settings, self._course.steps, rank, group) as log:
             self._run_steps(log)
             if self._is_done:

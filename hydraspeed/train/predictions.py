@@ -5,31 +5,38 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.schema import Settings
 from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import to_json
-from hydraspeed.train.batches import grouped_requests, to_device
+from hydraspeed.train.batches import to_device, validation_requests
 from hydraspeed.train.evaluate import evaluating
 from hydraspeed.train.order import derive_seed
-from hydraspeed.train.randomness import seed_everything
+from hydraspeed.train.randomness import seed_everything, seed_group
+from hydraspeed.train.step_norms import Norms, norms_for
 from hydraspeed.train.workload import Workload
 
 
 def predictions(
-    workload: Workload, engine: Engine, settings: Settings, mbs: int, beat: Callable[[], None]
+    workload: Workload, engine: Engine, settings: Settings, plan: BatchPlan, beat: Callable[[], None]
 ) -> Iterator[bytes]:
     """Every rank runs through this, and rank 0 gets the lines. Named sets follow one another."""
     world, task, limit = workload.world, workload.task, settings.trainer.eval_samples
     seed_everything(derive_seed(settings.seed, "prediction", world.rank), engine.device)
+    norms = Norms() if plan.group else norms_for(engine, in_groups=False)
+    is_a_step = plan.mbs == plan.largest_share and not plan.group
+    chunk = plan.size if is_a_step else plan.mbs * world.size
     with evaluating(engine.model):
         for batches in workload.scored.values():
             samples = min(batches.length, limit or batches.length)
-            requests = grouped_requests(samples, mbs * world.size, mbs, world.rank, world.size)
+            requests = validation_requests(samples, plan, world.rank, chunk)
             for [micro_batch] in batches.load(requests, settings.data.workers, engine.device):
                 beat()
                 batch = to_device(micro_batch.batch, engine.device)
-                values = engine.forward(partial(task.predict, engine.model, batch, micro_batch.samples or 1))
+                seed_group(settings.seed, micro_batch.group, engine.device)
+                with norms.step([micro_batch]):
+                    values = engine.forward(partial(task.predict, engine.model, batch, micro_batch.samples))
                 yield from world.gather_object(
                     world.raise_on_all(partial(_lines, values[: micro_batch.samples]))
                 )

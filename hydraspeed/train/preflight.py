@@ -1,9 +1,8 @@
 """Finds before the first step what would otherwise show late, or never. Every rank makes each call."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import numpy as np
 from torch import nn
@@ -12,17 +11,21 @@ from hydraspeed.comm.shared_errors import suppress_if_on_all
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.schema import Settings
 from hydraspeed.engine.engine import Engine
-from hydraspeed.engine.model.rewind import Rewind
-from hydraspeed.errors import ConfigError, TrainingError, suggest
+from hydraspeed.errors import ConfigError, suggest
 from hydraspeed.launch.rank import Rank
-from hydraspeed.train.batches import Request, to_device
-from hydraspeed.train.evaluate import Evaluation, evaluating
+from hydraspeed.train.batches import Request
+from hydraspeed.train.evaluate import Evaluation
 from hydraspeed.train.order import Sample
-from hydraspeed.train.randomness import seed_everything
-from hydraspeed.train.workload import Workload, coupling
+from hydraspeed.train.probes import leaving_no_trace
+from hydraspeed.train.split_check import SplitCheck
+from hydraspeed.train.split_rules import enforce, refusal
+from hydraspeed.train.workload import Workload
 
-_COMPARED_SAMPLES, _NOISY_ROUNDS = 4, 6
 _SCANNED_SAMPLES = 10_000
+
+
+class NeedsItsGroups(Exception):
+    """A stored run has depended on the size of its passes, which becomes its batch.group_size."""
 
 
 class Preflight:
@@ -41,12 +44,11 @@ class Preflight:
             raise ConfigError(
                 f"{key_that_needs_validation} needs validation, and this run has no samples for it."
             )
+        self._check_the_split()
         for warning in (
             *self._task.slips(),
             self._in_eval_mode(),
-            self._coupled(),
             self._rounds_edits(),
-            self._depends_on_the_split(),
         ):
             if warning:
                 self._rank.events.warn(warning)
@@ -70,10 +72,19 @@ class Preflight:
                 "at, so there is nothing to learn. Is every label ignored?"
             )
 
-    @contextmanager
-    def _without_trace(self) -> Iterator[None]:
-        with self._task.leaving_no_trace(), Rewind(self._engine.model), self._workload.notices.listening():
-            yield
+    def _check_the_split(self) -> None:
+        workload, plan = self._workload, self._plan
+        check = SplitCheck(workload, self._engine, plan, self._rank.heartbeat.beat)
+        findings = list(check.of_training())
+        then = None if plan.group or self._task.represents else workload.stored_pass_size
+        if then and any(then < plan.size or refusal(each, plan) for each in findings):
+            raise NeedsItsGroups(then)
+        if workload.scored and self._settings.trainer.eval_samples != 0:
+            findings += check.of_validation(with_losses=False)
+        enforce(findings, plan, workload, self._rank.events.warn)
+
+    def _without_trace(self) -> AbstractContextManager[None]:
+        return leaving_no_trace(self._workload, self._engine)
 
     def _tolerating(self, is_harmless: Callable[[Exception], bool]) -> AbstractContextManager[None]:
         return suppress_if_on_all(self._rank.world, is_harmless, self._rank.heartbeat.beat)
@@ -129,57 +140,3 @@ class Preflight:
             f"With half_weights, after_step() may see the weights in {self._settings.precision}. A change to them that "
             "is smaller than their rounding, as in a slow decay or a momentum teacher, is then lost."
         )
-
-    def _coupled(self) -> str | None:
-        passes = self._plan.gas * self._plan.ranks
-        if passes > 1 and (reason := coupling(self._task, self._engine.model)):
-            return f"The result depends on how a step is split, here into {passes} micro-batches, because {reason}."
-        return None
-
-    def _depends_on_the_split(self) -> str | None:
-        """A sum over some samples is the sum of their own sums."""
-        if self._task.couples_samples:
-            return None
-        numbers = [number % self._workload.training.length for number in range(_COMPARED_SAMPLES)]
-        # Each epoch has other random numbers, which a collate() that masks tokens draws too.
-        epochs = [[Sample(epoch, number) for number in numbers] for epoch in range(_NOISY_ROUNDS)]
-        breakpoint_hook, sys.breakpointhook = sys.breakpointhook, lambda *_, **__: None
-        try:
-            with self._without_trace(), evaluating(self._engine.model):
-                seed_everything(self._settings.seed, self._engine.device)
-                if not (together := self._losses(epochs[:2])):
-                    return None
-                is_noisy = together[0] != together[1]
-                # The ranks must make the same passes.
-                rounds = _NOISY_ROUNDS if any(self._rank.world.max([is_noisy])) else 1
-                together += self._losses(epochs[2:rounds])
-                apart = self._losses([[sample] for samples in epochs[:rounds] for sample in samples])
-                if not apart:
-                    return None
-        finally:
-            sys.breakpointhook = breakpoint_hook
-        for name in together[0]:
-            whole = sum(each.get(name, 0.0) for each in together) / len(together)
-            parts = [each.get(name, 0.0) / rounds for each in apart]
-            scale = max(abs(whole), sum(map(abs, parts)))
-            if abs(whole - sum(parts)) > (0.55 if is_noisy else 0.1) * scale > 1e-6:
-                return (
-                    f"The loss '{name}' depends on how a step is split: {len(numbers)} samples give {whole:.4g} "
-                    f"together, and {sum(parts):.4g} one by one. losses() must return a sum over the batch, not a "
-                    'mean (reduction="sum"). If samples are meant to interact, see couples_samples and represent().'
-                )
-        return None
-
-    def _losses(self, lists: list[list[Sample]]) -> list[dict[str, float]]:
-        """Empty if they cannot be had. The task may need a graph, or more samples: a real fault shows in step 1."""
-        engine, requests = self._engine, [Request(samples, dummy=False) for samples in lists]
-        if requests:
-            with self._tolerating(lambda error: not isinstance(error, ConfigError | TrainingError)):
-                batches = self._workload.training.look_at(requests, self._settings.data.workers)
-                return [self._losses_of(to_device(each.batch, engine.device)) for each in batches]
-        return []
-
-    def _losses_of(self, batch: object) -> dict[str, float]:
-        sums = self._engine.forward(partial(self._task.losses, self._engine.model, batch))
-        # The mean over no items is NaN.
-        return {name: total.double().nan_to_num(0, 0, 0).item() for name, total in sums.items()}

@@ -45,6 +45,12 @@ def seed_step(seed: int, step: int, rank: int, device: torch.device) -> None:
     seed_everything(derive_seed(seed, "step", step, rank), device)
 
 
+def seed_group(seed: int, group: int | None, device: torch.device) -> None:
+    """So that what a group draws, such as mixup's pairs, depends neither on its rank nor on the passes before."""
+    if group is not None:
+        seed_everything(derive_seed(seed, "group", group), device)
+
+
 class SeededReader:
     """Reads each sample under a seed of its own, and leaves the generators as it found them.
 

@@ -16,6 +16,8 @@ from hydraspeed.train import conflict
 from hydraspeed.train.batches import MicroBatch, to_device
 from hydraspeed.train.coupled import CoupledPasses
 from hydraspeed.train.order import derive_seed
+from hydraspeed.train.randomness import seed_group
+from hydraspeed.train.step_norms import Norms, norms_for
 from hydraspeed.train.sums import Counts, NamedSums, local_counts, require_known_names, weighted_total
 
 
@@ -40,14 +42,21 @@ class Stepper:
         world: World,
         settings: Settings,
         on_error: Callable[[Exception], None] | None = None,
+        plain_norms: bool = False,
     ) -> None:
-        """With `on_error`, a rank whose pass fails still ends the step if it can, so no other is left waiting."""
+        """With `on_error`, a rank whose pass fails still ends the step if it can, so no other is left waiting.
+
+        With `plain_norms`, BatchNorm takes each pass's own statistics, as in plain PyTorch.
+        """
         self._task = task
         self._engine = engine
         self._phase = engine.exchange.clock.phase
         self._world = world
         self._settings, self._seed = settings.backward, settings.seed
         self._on_error = on_error
+        in_groups = settings.batch.group_size is not None
+        self._norms = Norms() if plain_norms else norms_for(engine, in_groups)
+        self._gathers_rows = task.represents and not in_groups
         self._counts = NamedSums(world)
         self._losses = NamedSums(world)
         self._checked_names = False
@@ -71,18 +80,18 @@ class Stepper:
         needs_each = self._settings.combine == "pcgrad" or (logged and self._settings.retain_graph)
         per_loss = PerLossGradients(self._engine) if needs_each else None
         try:
-            if self._task.represents:
-                self._coupled_passes(micro_batches, result, per_loss, before_pass, compare=logged)
-            else:
-                for number, micro_batch in enumerate(micro_batches, 1):
-                    before_pass(len(micro_batches) - number)
-                    self._backward(self._forward(micro_batch, result), number == len(micro_batches), per_loss)
+            with self._norms.step(micro_batches):
+                if self._gathers_rows:
+                    self._coupled_passes(micro_batches, result, per_loss, before_pass, compare=logged)
+                else:
+                    self._passes(micro_batches, result, per_loss, before_pass)
         except Exception as error:
             in_step_with_others = per_loss is not None and self._engine.reducers.first.reduces_every_pass
             if (
                 self._on_error is None
                 or in_step_with_others
-                or self._task.represents
+                or self._gathers_rows
+                or self._norms.has_collectives
                 or self._engine.exchange.failure
                 or not self._engine.reducers.first.survives_a_failed_pass
             ):
@@ -119,13 +128,26 @@ class Stepper:
             **({"train/loss_scale": engine.loss_scale.value} if engine.settings.precision == "fp16" else {}),
         }
 
+    def _passes(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        result: StepResult,
+        per_loss: PerLossGradients | None,
+        before_pass: Callable[[int], None],
+    ) -> None:
+        for number, micro_batch in enumerate(micro_batches, 1):
+            before_pass(len(micro_batches) - number)
+            self._norms.begin_pass(micro_batch)
+            self._backward(self._forward(micro_batch, result), number == len(micro_batches), per_loss)
+
     def _forward(self, micro_batch: MicroBatch, result: StepResult) -> dict[str, Tensor]:
         """Each loss's term of the step's loss."""
         engine = self._engine
         with self._phase("data"):
             batch = to_device(micro_batch.batch, engine.device)
         with self._phase("forward"):
-            sums = engine.forward(lambda: self._task.losses(engine.model, batch))
+            seed_group(self._seed, micro_batch.group, engine.device)
+            sums = engine.forward(lambda: self._task.losses_of_pass(engine.model, batch, micro_batch.samples))
         # The engine averages over ranks, and we want their sum.
         factor = self._world.size if micro_batch.samples else 0
         return self._terms(sums, result, factor, reported=micro_batch.samples > 0)

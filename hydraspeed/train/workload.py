@@ -1,13 +1,14 @@
 """A task made ready on one rank: its data sets, and engines for its model."""
 
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from hydraspeed.comm.world import World
-from hydraspeed.config.batch import ceil_div
+from hydraspeed.config.batch import BatchPlan, ceil_div
 from hydraspeed.config.schema import Settings
 from hydraspeed.config.target import build
 from hydraspeed.engine.engine import Engine
@@ -18,7 +19,9 @@ from hydraspeed.launch.rank import Rank
 from hydraspeed.optim import Muon, mark_matrices_in
 from hydraspeed.tasks.notices import Notices
 from hydraspeed.tasks.protocol import Dataset, Task
+from hydraspeed.train import batch_norm
 from hydraspeed.train.batches import Batches
+from hydraspeed.train.folder import stored_pass_size
 from hydraspeed.train.order import Sample
 from hydraspeed.train.randomness import seed_everything
 from hydraspeed.train.signature import Signature, compare, signature_of
@@ -34,8 +37,10 @@ class Workload:
         rank.heartbeat.begin("building the data sets")
         self._excuse_compiling = rank.excuse_compiling
         self._key = (settings.task, settings.seed)
-        self._seed, self._workers = settings.seed, settings.data.workers
+        self._seed, self.workers = settings.seed, settings.data.workers
         self.notices = Notices(partial(_show_progress, rank), rank.events.note, rank.heartbeat.beat)
+        # Set for a run that began under format 1, which let the size of its passes decide the result.
+        self.stored_pass_size = world.broadcast_object(stored_pass_size(Path(settings.output_dir)))
         # Each node's first rank goes first, so that a cache is written once and read by the others.
         for my_turn in (world.local_rank == 0, world.local_rank != 0):
             with self.notices.listening():
@@ -44,6 +49,7 @@ class Workload:
         self.training = Batches(self.task, training, self._seed, "train")
         self.lengths = {name: len(each) for name, each in training.items()}
         self.split = split
+        self.is_cleared_for_tuning = False
         self.scored = {
             name: Batches(self.task, {name: each}, self._seed, split) for name, each in scored.items()
         }
@@ -72,7 +78,7 @@ class Workload:
         return (
             self.serves(settings)
             and not (settings.data.workers and self.training.was_read)
-            and self._workers == settings.data.workers
+            and self.workers == settings.data.workers
         )
 
     @cached_property
@@ -92,7 +98,7 @@ class Workload:
             )
 
     def _signature(self, dataset: Dataset, split: str) -> Signature:
-        return signature_of(Batches(self.task, {"": dataset}, self._seed, split), self._workers)
+        return signature_of(Batches(self.task, {"": dataset}, self._seed, split), self.workers)
 
     @cached_property
     def provenance(self) -> dict[str, Any]:
@@ -150,6 +156,10 @@ class Workload:
         numbers = self.training.costs.costliest(world, mbs)
         return [Sample(0, number) for number in numbers for _ in range(repeats)][:mbs]
 
+    def keeps_plain_norms(self, plan: BatchPlan) -> bool:
+        """No groups can say what such a stored run did: BatchNorm by passes, under a loss over the whole step."""
+        return self.task.represents and (self.stored_pass_size or plan.size) < plan.size
+
     def forget_model(self) -> None:
         vars(self).pop("model", None)
 
@@ -157,6 +167,7 @@ class Workload:
         model = self.model
         self.forget_model()
         blocks = self.task.blocks(model)
+        batch_norm.watch(model)
         if settings.compile:
             compile_blocks(model, blocks, settings.backward.retain_graph)
         self._excuse_compiling()  # The task may have compiled its model itself.
@@ -183,8 +194,6 @@ def coupling(task: Task, model: nn.Module) -> str | None:
     if task.couples_samples and not task.represents:
         return "the task sets couples_samples, and has no represent()"
     for name, module in model.named_modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and (
-            module.training or module.running_mean is None
-        ):
+        if batch_norm.takes_batch_statistics(module):
             return f"the model's {name} is a BatchNorm layer in training mode"
     return None

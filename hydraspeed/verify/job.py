@@ -113,6 +113,8 @@ def _one_at_a_time(settings: Settings, ranks: int) -> Iterator[tuple[str, Settin
         "zero.offload": zero.offload and settings.with_keys("zero", offload=None),
         f"zero.stage={zero.stage}": zero.stage and settings.with_keys("zero", stage=0, offload=None),
         "zero.overlap": zero.overlap and settings.with_keys("zero", overlap=False),
-        f"batch.mbs={plan.mbs}": plan.gas > 1 and settings.with_batch(plan.size, plan.largest_share),
+        f"batch.mbs={plan.mbs}": plan.gas > 1
+        and not plan.group
+        and settings.with_batch(plan.size, plan.largest_share),
     }
     return ((setting, each) for setting, each in plainer.items() if isinstance(each, Settings))

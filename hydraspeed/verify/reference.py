@@ -14,7 +14,7 @@ from hydraspeed.engine.optim.sparse import fit_gradients
 from hydraspeed.engine.parameters import ParameterTable
 from hydraspeed.train import conflict
 from hydraspeed.train.batches import MicroBatch, to_device
-from hydraspeed.train.randomness import seed_step
+from hydraspeed.train.randomness import seed_group, seed_step
 from hydraspeed.train.sums import Counts, local_counts
 from hydraspeed.train.workload import Workload
 
@@ -103,10 +103,8 @@ class Reference:
         with torch.autocast(
             self._device.type, WIRE_DTYPES[precision] if precision != "fp32" else None, precision != "fp32"
         ):
-            rows = (
-                self.task.represent(self.model, batch, micro_batch.samples) if self.task.represents else batch
-            )
-            return self.task.losses(self.model, rows)
+            seed_group(self._settings.seed, micro_batch.group, self._device)
+            return self.task.losses_of_pass(self.model, batch, micro_batch.samples)
 
     @torch.no_grad()
     def _put_buffers(self) -> None:

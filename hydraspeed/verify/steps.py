@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hydraspeed.config.batch import BatchPlan, ceil_div
+from hydraspeed.config.batch import BatchPlan, ceil_div, plan_batch
 from hydraspeed.config.schema import Settings
 from hydraspeed.engine.average import own_weights
 from hydraspeed.engine.engine import Engine
@@ -22,7 +22,7 @@ from hydraspeed.train.run_sync import synchronize
 from hydraspeed.train.step import Stepper
 from hydraspeed.train.switches import Switches
 from hydraspeed.train.warm_start import warm_start
-from hydraspeed.train.workload import Workload, coupling
+from hydraspeed.train.workload import Workload
 from hydraspeed.verify.compare import Difference, compare_gradients, compare_updates, tolerance_of
 from hydraspeed.verify.reference import Pass, Reference, Split, Tensors
 
@@ -108,7 +108,8 @@ class Comparison:
 
     def _check_gradients(self, reference: Reference, found: Tensors, step: int) -> Finding:
         plan, precision = self._plan, self._settings.precision
-        split = self._split(self._plain, BatchPlan(plan.size, plan.size, 1, 1), step, [0], dealt=False)
+        one_rank = plan_batch(plan.size, None, None, 1, plan.group)
+        split = self._split(self._plain, one_rank, step, [0], dealt=False)
         whole, tolerance = reference.run(split, step), tolerance_of(self._settings, plan.ranks)
         # Noise that a task draws itself depends on the split, so then the reference takes the same split and draws.
         is_random = compare_gradients(
@@ -119,7 +120,7 @@ class Comparison:
             whole = reference.run(split, step)
         rounded = None if precision == "fp32" else reference.run(split, step, precision).gradients
         difference = compare_gradients(found, whole.gradients, tolerance, rounded)
-        is_suspect = difference.is_mismatch and not is_random and not reference.task.represents
+        is_suspect = difference.is_mismatch and not (is_random or reference.task.represents or plan.group)
         return Finding(
             step,
             "gradient",
@@ -143,7 +144,7 @@ class Comparison:
             parts = reference.run(self._split(self._plain, plan, step, range(plan.ranks)), step)
             if compare_gradients(parts.gradients, whole.gradients, 1e-3).is_mismatch:
                 causes.append(setting)
-                reason = reason or _usual_reason(reference, whole, parts, plan.gas * plan.ranks)
+                reason = reason or _usual_reason(whole, parts, plan.gas * plan.ranks)
         return (
             f"The cause is the split of the batch by {', and also by '.join(causes)}. {reason}"
             if causes
@@ -159,7 +160,7 @@ class Comparison:
         ]
 
 
-def _usual_reason(reference: Reference, whole: Pass, parts: Pass, passes: int) -> str:
+def _usual_reason(whole: Pass, parts: Pass, passes: int) -> str:
     for name, count in whole.counts.items():
         if abs(parts.counts.get(name, 0) - count) > 1e-6 * abs(count):
             return (
@@ -169,11 +170,9 @@ def _usual_reason(reference: Reference, whole: Pass, parts: Pass, passes: int) -
     for name, total in whole.sums.items():
         if total and 0.6 < parts.sums[name] / total / passes < 1.6:
             return f"The loss '{name}' is a mean in place of a sum. Return the sum, and its divisor from counts()."
-    if "BatchNorm" in (reason := coupling(reference.task, reference.model) or ""):
-        return f"That is because {reason}. Use LayerNorm or GroupNorm, or put it in eval mode."
     return (
         "A sample's loss depends on the others in its micro-batch, as with in-batch negatives or padding that is not "
-        "masked. For in-batch negatives, set couples_samples and add represent()."
+        "masked. Set batch.group_size, or for in-batch negatives set couples_samples and add represent()."
     )
 
 

@@ -5,7 +5,6 @@ from collections import defaultdict
 
 import pytest
 import torch
-from torch.nn import functional
 from torch.utils.data import default_collate
 
 from tests.commands import metrics, on, run
@@ -17,21 +16,6 @@ class InEvalMode(Classifier):
         return super().build_model().eval()
 
 
-class Means(Classifier):
-    def losses(self, model, batch):
-        return {"label": functional.cross_entropy(model(batch[0]), batch[1])}
-
-
-class NoisySums(Classifier):
-    def losses(self, model, batch):
-        return {"noise": (model(batch[0]) - 3 * torch.randn(len(batch[0]), 3)).square().sum()}
-
-
-class NoisyMeans(NoisySums):
-    def losses(self, model, batch):
-        return {"noise": super().losses(model, batch)["noise"] / len(batch[0])}
-
-
 class Masks(Classifier):
     def collate(self, samples):
         inputs, labels, _ = default_collate(samples)
@@ -39,10 +23,6 @@ class Masks(Classifier):
 
     def metrics(self, model, batch):
         return {"confusion": torch.eye(3)}
-
-
-class Coupled(Classifier):
-    couples_samples = True
 
 
 class Undeclared(Classifier):
@@ -74,12 +54,8 @@ class NeedsAllSamples(Classifier):
     ("task", "warning"),
     [
         (InEvalMode, "The layer 0 is trained, but is in eval mode"),
-        (Means, "The loss 'label' depends on how a step is split"),
-        (NoisyMeans, "The loss 'noise' depends on how a step is split"),
-        (Coupled, "here into 10 micro-batches, because the task sets couples_samples"),
         (Undeclared, "only with couples_samples = True"),
         (Misspelt, "has 'colate', which nothing calls. Did you mean 'collate'?"),
-        (NoisySums, None),
         (Masks, None),
         (WithAHelper, None),
         (NeedsAllSamples, None),

@@ -1,0 +1,184 @@
+"""Calls a task on a few samples, with nothing left to chance and nothing left behind. Every rank makes each call."""
+
+import random
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hydraspeed.comm.shared_errors import suppress_if_on_all
+from hydraspeed.engine.engine import Engine
+from hydraspeed.engine.model.rewind import Rewind
+from hydraspeed.errors import ConfigError, TrainingError
+from hydraspeed.tasks.protocol import Task
+from hydraspeed.train.batch_norm import handled_by
+from hydraspeed.train.batches import Batches, Request, to_device
+from hydraspeed.train.order import Sample
+from hydraspeed.train.randomness import seed_everything
+from hydraspeed.train.steady import Steady
+from hydraspeed.train.workload import Workload
+
+# Gets a batch and its number of samples, and returns what should be sums over them.
+Work = Callable[[Any, int], dict[str, Tensor]]
+
+
+@dataclass
+class Probe:
+    """What one call gave on rank 0."""
+
+    sums: dict[str, Tensor]
+    counts: dict[str, float]
+    # Of the sums whose last operation was a mean or a division.
+    divisors: dict[str, float]
+    # Of the coarsest type that was computed in.
+    eps: float
+    # Where the generators of Python and numpy ended, which cannot be held constant. None if nothing drew from them.
+    draws: tuple[int, int] | None
+    # The buffers that it changed, with a checksum of each.
+    changed: dict[str, float] = field(default_factory=dict)
+
+
+@contextmanager
+def leaving_no_trace(workload: Workload, engine: Engine) -> Iterator[None]:
+    with workload.task.leaving_no_trace(), Rewind(engine.model), workload.notices.listening():
+        yield
+
+
+class Prober:
+    def __init__(
+        self, workload: Workload, engine: Engine, batches: Batches, work: Work, beat: Callable[[], None]
+    ) -> None:
+        self._workload, self._engine, self._dataset = workload, engine, batches.dataset
+        self._work, self._beat = work, beat
+        # The first BatchNorm layer that asked for a batch's statistics. It got fixed ones.
+        self.batch_norm: str | None = None
+        # Sharpest is fp32 without a graph. Some tasks need the real thing.
+        self.as_in_training = False
+
+    def __call__(self, numbers: Sequence[int], seed: int) -> Probe | None:
+        return next(iter(self.in_a_row(numbers, seed, 1)), None)
+
+    def in_a_row(self, numbers: Sequence[int], seed: int, times: int, own: bool = False) -> list[Probe]:
+        """Each call finds the task and the model as the last one left them. With `own`, this rank's results.
+
+        Empty if the task fails on all ranks. It may need more samples, and a real fault shows in step 1.
+        """
+        workload, world, probes = self._workload, self._workload.world, []
+        batches = Batches(cast(Task, _SteadyCollate(workload.task, seed)), {"": self._dataset}, seed, "probe")
+        request = Request([Sample(0, number) for number in numbers], dummy=True)
+        with (
+            suppress_if_on_all(
+                world, lambda error: not isinstance(error, ConfigError | TrainingError), self._beat
+            ),
+            leaving_no_trace(workload, self._engine),
+        ):
+            for collated in batches.look_at([request] * times, workload.workers):
+                self._beat()
+                probes.append(self._call(*collated.batch, len(numbers), seed))
+        probes = probes if len(probes) == times else []
+        return probes if own else world.broadcast_object(probes)
+
+    def _call(self, batch: Any, counts: dict[str, float], drawn: int, samples: int, seed: int) -> Probe:
+        engine, steady = self._engine, Steady()
+        seed_everything(seed, engine.device)
+        untouched, before = _generators(), {name: each.clone() for name, each in _kept_buffers(engine.model)}
+        batch = to_device(batch, engine.device)
+
+        def work() -> dict[str, Tensor]:
+            with ExitStack() as stack:
+                if not (self.as_in_training or engine.settings.half_weights):
+                    stack.enter_context(torch.autocast(engine.device.type, enabled=False))
+                stack.enter_context(steady)
+                return self._work(batch, samples)
+
+        with (
+            torch.set_grad_enabled(self.as_in_training and torch.is_grad_enabled()),
+            torch.compiler.set_stance("force_eager"),
+            handled_by(self._with_fixed_statistics),
+            _replaced(sys, "breakpointhook", lambda *_, **__: None),  # They are set for the real steps.
+            _steady_numpy(),
+        ):
+            sums = engine.forward(work)
+        draws = (drawn, _generators())
+        return Probe(
+            {name: total.detach().double().cpu() for name, total in sums.items()},
+            counts,
+            {name: each for name, total in sums.items() if (each := steady.divisor(total))},
+            steady.eps,
+            None if draws == (untouched, untouched) else draws,
+            {
+                name: float(now.double().abs().sum())
+                for name, now in _kept_buffers(engine.model)
+                if name in before and _differ(before[name], now)
+            },
+        )
+
+    def _with_fixed_statistics(
+        self, name: str, layer: nn.Module, function: Callable[..., Tensor], call: dict[str, Any]
+    ) -> Tensor:
+        if function is not functional.batch_norm:
+            return function(**call | {"running_mean": None, "running_var": None})
+        self.batch_norm = self.batch_norm or name
+        if call["running_mean"] is None:
+            like = call["input"] if call["weight"] is None else call["weight"]
+            zeros = like.new_zeros(call["input"].shape[1])
+            call = call | {"running_mean": zeros, "running_var": zeros + 1}
+        return function(**call | {"training": False})
+
+
+@dataclass
+class _SteadyCollate:
+    """Stands for the task where batches are made, which may be in a worker. `collate` may mix or mask."""
+
+    task: Task
+    seed: int
+
+    def collate(self, samples: list[Any]) -> tuple[Any, dict[str, float], int]:
+        seed_everything(self.seed, torch.device("cpu"))
+        with Steady(), _steady_numpy():
+            batch = self.task.collate(samples)
+        return batch, self.task.counts(batch), _generators()
+
+
+def _generators() -> int:
+    _, words, *position = np.random.get_state()
+    return zlib.crc32(repr((random.getstate(), position)).encode() + words.tobytes())  # type: ignore[attr-defined]
+
+
+def _kept_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Those of the state dict. The others are caches."""
+    for prefix, module in model.named_modules():
+        for name, buffer in module._buffers.items():
+            is_kept = name not in module._non_persistent_buffers_set and name != "num_batches_tracked"
+            if is_kept and buffer is not None and buffer.layout == torch.strided and not buffer.is_complex():
+                yield f"{prefix}.{name}".lstrip("."), buffer
+
+
+def _differ(before: Tensor, now: Tensor) -> bool:
+    if before.shape != now.shape or torch.equal(before, now):
+        return False
+    return bool((before.double() - now.double()).norm() > 1e-6 * before.double().norm())
+
+
+def _steady_numpy() -> AbstractContextManager[None]:
+    """Half of all permutations of two samples would leave them where they are."""
+    return _replaced(
+        np.random, "permutation", lambda x: np.flip(np.arange(x) if np.ndim(x) == 0 else x, 0).copy()
+    )
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
