@@ -27,6 +27,8 @@ from hydraspeed.train.workload import Workload
 
 # Gets a batch and its number of samples, and returns what should be sums over them.
 Work = Callable[[Any, int], dict[str, Tensor]]
+# A batch, its counts, and where the generators stood afterwards.
+Collated = tuple[Any, dict[str, float], int]
 
 
 @dataclass
@@ -65,7 +67,13 @@ class Prober:
     def __call__(self, numbers: Sequence[int], seed: int) -> Probe | None:
         return next(iter(self.in_a_row(numbers, seed, 1)), None)
 
-    def in_a_row(self, numbers: Sequence[int], seed: int, times: int, own: bool = False) -> list[Probe]:
+    def warm_up(self, numbers: Sequence[int]) -> None:
+        """What a first call draws and keeps, where nothing can take it back, must not be a constant."""
+        self.in_a_row(numbers, 0, 1, is_steady=False)
+
+    def in_a_row(
+        self, numbers: Sequence[int], seed: int, times: int, own: bool = False, is_steady: bool = True
+    ) -> list[Probe]:
         """Each call finds the task and the model as the last one left them. With `own`, this rank's results.
 
         Empty if the task fails on all ranks. It may need more samples, and a real fault shows in step 1.
@@ -81,12 +89,12 @@ class Prober:
         ):
             for collated in batches.look_at([request] * times, workload.workers):
                 self._beat()
-                probes.append(self._call(*collated.batch, len(numbers), seed))
+                probes.append(self._call(collated.batch, len(numbers), seed, is_steady))
         probes = probes if len(probes) == times else []
         return probes if own else world.broadcast_object(probes)
 
-    def _call(self, batch: Any, counts: dict[str, float], drawn: int, samples: int, seed: int) -> Probe:
-        engine, steady = self._engine, Steady()
+    def _call(self, collated: Collated, samples: int, seed: int, is_steady: bool) -> Probe:
+        engine, steady, (batch, counts, drawn) = self._engine, Steady(), collated
         seed_everything(seed, engine.device)
         untouched, before = _generators(), {name: each.clone() for name, each in _kept_buffers(engine.model)}
         batch = to_device(batch, engine.device)
@@ -95,7 +103,9 @@ class Prober:
             with ExitStack() as stack:
                 if not (self.as_in_training or engine.settings.half_weights):
                     stack.enter_context(torch.autocast(engine.device.type, enabled=False))
-                stack.enter_context(steady)
+                if is_steady:
+                    stack.enter_context(steady)
+                    stack.enter_context(_steady_numpy())
                 return self._work(batch, samples)
 
         with (
@@ -103,7 +113,6 @@ class Prober:
             torch.compiler.set_stance("force_eager"),
             handled_by(self._with_fixed_statistics),
             _replaced(sys, "breakpointhook", lambda *_, **__: None),  # They are set for the real steps.
-            _steady_numpy(),
         ):
             sums = engine.forward(work)
         draws = (drawn, _generators())
@@ -140,7 +149,7 @@ class _SteadyCollate:
     task: Task
     seed: int
 
-    def collate(self, samples: list[Any]) -> tuple[Any, dict[str, float], int]:
+    def collate(self, samples: list[Any]) -> Collated:
         seed_everything(self.seed, torch.device("cpu"))
         with Steady(), _steady_numpy():
             batch = self.task.collate(samples)

@@ -19,7 +19,7 @@ def _between(low: Any, high: Any, share: float) -> Any:
 
 # What replaces the numbers that an operator has drawn, from its result and its arguments.
 _CONSTANTS: dict[str, Callable[[Tensor, Arguments], Any]] = {
-    "bernoulli": lambda drawn, given: given.get("p", given["self"]) > 0,
+    "bernoulli": lambda drawn, given: given["p" if "p" in given else "self"] > 0,
     "rand": lambda drawn, given: _UNIFORM,
     "uniform": lambda drawn, given: _between(given.get("from", 0), given.get("to", 1), _UNIFORM),
     "randn": lambda drawn, given: 0.5,
@@ -49,7 +49,7 @@ class Steady(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.eps = 0.0
         # By address. Holding the tensor keeps that its own.
         self._means: dict[int, tuple[Tensor, Any]] = {}
@@ -97,6 +97,6 @@ def _divisor(name: str, given: Arguments) -> Any:
         # A float is a temperature or a weight.
         return None if isinstance(given["other"], float) else given["other"]
     if name == "mean" or given.get("reduction") == _MEAN:
-        averaged = given.get("target", given["self"])
+        averaged = given["target" if "target" in given else "self"]
         return averaged.numel() if averaged.dim() else None
     return None

@@ -250,5 +250,5 @@ class Counting(Classifier):
         return {"noise": (model(batch[0]) - torch.randn(len(batch[0]), 3)).square().sum()}
 
 
-def test_a_loss_that_samples_takes_three_calls(ranks, tmp_path):
-    assert train(ranks(1), tmp_path, task=Counting).ok().output.count("A call of the check.") == 3
+def test_a_loss_that_samples_takes_four_calls(ranks, tmp_path):
+    assert train(ranks(1), tmp_path, task=Counting).ok().output.count("A call of the check.") == 4
