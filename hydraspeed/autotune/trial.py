@@ -74,7 +74,7 @@ class Trial:
         self._peak_mb = 0.0
         self._timings: list[Timing] = []
         # A loss over all of a step's samples cannot be estimated from some.
-        needs_all = workload.task.represents and not plan.group
+        needs_all = (workload.task.represents or workload.task.pools) and not plan.group
         self._passes = plan.gas if needs_all else min(plan.gas, _MOST_PASSES)
 
     def run(self, rehearse: bool) -> Result:

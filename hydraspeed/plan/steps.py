@@ -43,7 +43,7 @@ class FakeSteps:
             task = cast(Task, _WeightsOnly(model, task.blocks(model)))
         self._all_passes = task.represents and not self._plan.group
         self._engine = workload.build_engine(settings.model_copy(update={"compile": False}))
-        self._stepper = Stepper(task, self._engine, workload.world, settings, plain_norms=True)
+        self._stepper = Stepper(task, self._engine, workload.world, settings, passes_apart=True)
         self._step(1, 1)  # It makes the optimizer's state.
         if on_gpu and settings.zero.offload:
             self._leave_out_the_host()
@@ -104,7 +104,10 @@ class _WeightsOnly:
         inside = {module for block in self._blocks for module in block.modules()}
         self._rest = [module for module in model.modules() if module not in inside]
 
-    def losses_of_pass(self, model: nn.Module, batch: Any, samples: int) -> dict[str, Tensor]:
+    def loss_weights(self, given: dict[str, float]) -> dict[str, float]:
+        return given
+
+    def losses_of_pass(self, model: nn.Module, batch: Any, samples: int, pool: object) -> dict[str, Tensor]:
         total = _plus_weights(self._rest, torch.zeros(1))
         for block in self._blocks:
             total = block(total)

@@ -1,5 +1,6 @@
 """`task=hf_lm`: fine-tunes a Hugging Face causal model on texts or conversations, whole or with LoRA."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import read_text
+from hydraspeed.tasks.hf import router
 from hydraspeed.tasks.hf.chat import token_ids
 from hydraspeed.tasks.hf.data import VAL_FRACTION, Data, sources_of
 from hydraspeed.tasks.hf.export import (
@@ -44,6 +46,7 @@ class FineTuning:
         lora: dict[str, Any] | None = None,
         pack: bool = False,
         from_scratch: bool = False,
+        router_loss: float | None = None,
         rules: int = 2,
     ) -> None:
         """`rules` say how data is read and what is trained. A migration gives a stored run those it began under."""
@@ -68,6 +71,12 @@ class FineTuning:
             )
         self._from_scratch = from_scratch
         self._passes = Passes()
+        self.starts_pretrained = not from_scratch
+        if router_loss is not None and not (
+            type(router_loss) in (int, float) and 0 <= router_loss < math.inf
+        ):
+            raise ConfigError(f"task.router_loss: must be a number of at least 0, not {router_loss!r}.")
+        self._router_loss = 0.0 if router_loss is None and rules < 2 else router_loss
         training = sources_of(path, "task.path", csv_as_text=rules == 0)
         held_out = {} if val_path is None else sources_of(val_path, "task.val_path")
         self._data = Data(self._pretrained, training, held_out, val_fraction, field, context, self._template)
@@ -87,16 +96,31 @@ class FineTuning:
         model.config.use_cache = False
         # With tuples, a model's own head cannot read its base's output.
         model.config.return_dict = model.config.get_text_config().return_dict = True
-        if hasattr(self._pretrained.config, "output_router_logits"):
-            notices().facts["Experts"] = "no loss balances the router, since it would depend on batch.mbs"
         if self._lora is not None:
             self._lora.add_to(model, seed)
             trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
             notices().facts["LoRA"] = (
                 f"rank {self._lora.rank}, alpha {self._lora.alpha:g}: {trained:,} parameters are trained"
             )
+        self._balance(model)
         trainable: nn.Module = model.train()
         return trainable
+
+    def _balance(self, model: Any) -> None:
+        if router.has_experts(model):
+            weight = router.default_weight(model) if self._router_loss is None else self._router_loss
+            self._router_loss, self._passes.balances_experts = weight, weight > 0
+            notices().facts["Experts"] = (
+                f"balancing loss of weight {weight:g}" if weight else "no balancing loss"
+            )
+        elif self._router_loss:
+            raise ConfigError(f"task.router_loss: {self._pretrained.name} has no routers to balance.")
+
+    def pooled_loss_weights(self) -> dict[str, float]:
+        return {"router": self._router_loss} if self._router_loss else {}
+
+    def tally(self, model: nn.Module, batch: Batch) -> Tensor:
+        return self._passes.tally(model, batch)
 
     def provenance(self) -> dict[str, Any]:
         return {
@@ -122,7 +146,7 @@ class FineTuning:
         return collate([each for row in samples for each in (row if isinstance(row, list) else [row])])
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        return {"lm": self._passes.loss(model, batch)}
+        return self._passes.losses(model, batch)
 
     def counts(self, batch: Batch) -> dict[str, int]:
         return {"lm": batch.target_count}

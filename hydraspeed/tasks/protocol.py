@@ -17,6 +17,7 @@ from torch.utils.data import IterableDataset, default_collate
 from hydraspeed.config.given_task import GivenTask
 from hydraspeed.config.target import build
 from hydraspeed.errors import ConfigError, nearest
+from hydraspeed.tasks.pooling import Pool, PoolingTask, pooling
 from hydraspeed.tasks.run import Run, as_number
 from hydraspeed.tasks.tensor_files import LazyTensor
 
@@ -81,6 +82,20 @@ class Task:
             for name in ("build_model", "export", "export_lazily")
         }
         return self._task if len(owners) == 1 else None
+
+    @property
+    def starts_pretrained(self) -> bool:
+        return bool(getattr(self._task, "starts_pretrained", False))
+
+    @property
+    def pools(self) -> PoolingTask | None:
+        """Once its model is built."""
+        is_pooling = isinstance(self._task, PoolingTask) and self._task.pooled_loss_weights()
+        return self._task if is_pooling else None
+
+    def loss_weights(self, given: Mapping[str, float]) -> dict[str, float]:
+        own = self.pools.pooled_loss_weights() if self.pools else {}
+        return {**given, **{name: weight * given.get(name, 1.0) for name, weight in own.items()}}
 
     @property
     def uses_run(self) -> bool:
@@ -179,7 +194,8 @@ class Task:
 
     def represent(self, model: nn.Module, batch: Any, samples: int) -> Tensor | Sequence[Tensor]:
         """`samples` is how many there are; 0 if that is not known, as of a dummy."""
-        output = self._call("represent", model, batch)
+        with self.run._averaging(samples):
+            output = self._call("represent", model, batch)
         for each in output if isinstance(output, list | tuple) and output else [output]:
             if not isinstance(each, Tensor):
                 raise ConfigError(
@@ -195,15 +211,20 @@ class Task:
     def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         return _sums("losses", self._call("losses", model, batch))
 
-    def losses_of_pass(self, model: nn.Module, batch: Any, samples: int) -> dict[str, Tensor]:
-        """Of an ordinary batch, whose samples meet no others."""
-        return self.losses(model, self.represent(model, batch, samples) if self.represents else batch)
+    def losses_of_pass(
+        self, model: nn.Module, batch: Any, samples: int, pool: Pool | None = None
+    ) -> dict[str, Tensor]:
+        """Of an ordinary batch, whose samples meet no others but through the pool."""
+        with self.run._averaging(samples), pooling(pool or (lambda own: (own, samples))):
+            return self.losses(model, self.represent(model, batch, samples) if self.represents else batch)
 
-    def metrics(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+    def metrics(self, model: nn.Module, batch: Any, samples: int) -> dict[str, Tensor]:
         """Further sums for validation, such as the number of right answers."""
         if not self.has("metrics"):
             return {}
-        return _sums("metrics", self._call("metrics", model, batch), any_shape=self.has("summarize_metrics"))
+        with self.run._averaging(samples):
+            sums = self._call("metrics", model, batch)
+        return _sums("metrics", sums, any_shape=self.has("summarize_metrics"))
 
     def summarize_metrics(self, totals: dict[str, Tensor]) -> dict[str, float]:
         summary = self._task.summarize_metrics(totals)

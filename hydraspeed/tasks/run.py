@@ -1,17 +1,19 @@
 """What a task gets as its parameter `run`."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from hydraspeed.errors import ConfigError
 
 # W&B draws its own classes, and these libraries' figures.
 _MEDIA_PACKAGES = ("wandb", "matplotlib", "plotly")
+Mean = tuple[float, int]
 
 
 class Run:
-    """The trainer reads the private attributes, in train/run_sync.py."""
+    """The trainer reads the private attributes, in train/run_sync.py and protocol.py."""
 
     def __init__(self, step: int = 1, steps: int = 1, epoch: int = 0) -> None:
         self.step, self.steps, self.epoch = step, steps, epoch
@@ -19,9 +21,12 @@ class Run:
         self._numbers: dict[str, float] = {}
         self._media: dict[str, Any] = {}
         self._stopped = False
+        # What passes have logged: each name's mean so far, and the samples behind it.
+        self._means: dict[str, Mean] = {}
+        self._in_pass = False
 
     def log(self, values: Mapping[str, Any]) -> None:
-        """Numbers go to metrics.jsonl and W&B, and media to W&B. Within a step, a name's last value counts."""
+        """Numbers go to metrics.jsonl and W&B, and media to W&B. Of a step's passes, their mean counts."""
         if not isinstance(values, Mapping):
             raise ConfigError(
                 f"task: run.log() takes a dict from names to values, not {type(values).__name__}."
@@ -42,6 +47,29 @@ class Run:
     def stop(self) -> None:
         """End the run, as done, after this step."""
         self._stopped = True
+
+    @contextmanager
+    def _averaging(self, samples: int) -> Iterator[None]:
+        """Around a pass. Of nested ones, the outermost counts."""
+        if self._in_pass:
+            yield
+            return
+        others, self._numbers, self._in_pass = self._numbers, {}, True
+        try:
+            yield
+        finally:
+            own, self._numbers, self._in_pass = self._numbers, others, False
+        if samples:
+            add_means(self._means, {name: (value, samples) for name, value in own.items()})
+
+
+def add_means(means: dict[str, Mean], further: Mapping[str, Mean]) -> None:
+    """A value that is the same in all passes stays exactly what it is."""
+    for name, (value, samples) in further.items():
+        mean, before = means.get(name, (value, 0))
+        if value != mean:
+            mean = (mean * before + value * samples) / (before + samples)
+        means[name] = (mean, before + samples)
 
 
 def as_number(value: Any) -> float | None:

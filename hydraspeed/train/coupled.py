@@ -84,7 +84,7 @@ class CoupledPasses:
     def replay(self, compare: bool) -> dict[str, Tensor]:
         """Run the next deferred micro-batch again. Returns, by loss, a term whose gradient is that loss's."""
         engine, deferred = self._engine, self._deferred.pop(0)
-        with deferred.rewind:
+        with deferred.rewind, self._task.run._averaging(0):  # It has logged already.
             rows = engine.forward(partial(self._rows, deferred.micro_batch))
         with engine.autocast():
             if compare and differ(excerpt(deferred.rows), excerpt(rows)):

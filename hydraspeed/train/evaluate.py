@@ -164,7 +164,7 @@ class Evaluation:
         if with_losses:
             losses = engine.forward(partial(task.losses_of_pass, engine.model, batch, samples))
         if task.has("metrics"):
-            metrics = engine.forward(partial(task.metrics, engine.model, batch))
+            metrics = engine.forward(partial(task.metrics, engine.model, batch, samples))
         if samples:
             totals.losses.add(losses)
             totals.metrics.add(metrics)

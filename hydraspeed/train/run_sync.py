@@ -1,4 +1,4 @@
-"""Makes the ranks agree on what a task has done with its `run`: rank 0's state and values, and any rank's stop."""
+"""Makes the ranks agree on what a task has done with its `run`: rank 0's state, the passes' means, and any stop."""
 
 import pickle
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 from hydraspeed.comm.world import World
 from hydraspeed.engine.checkpoint.values import dump_values, load_values
 from hydraspeed.errors import ConfigError
-from hydraspeed.tasks.run import Run
+from hydraspeed.tasks.run import Mean, Run, add_means
 
 
 @dataclass
@@ -26,7 +26,11 @@ def synchronize(run: Run, world: World) -> Logged:
     """Takes what was logged since the last call. Every rank calls this."""
     first = world.rank == 0
     numbers, media, run._numbers, run._media = run._numbers, run._media, {}, {}
-    stop, has_news = world.max([run._stopped, first and bool(run.state or numbers)])
+    own, run._means, means = run._means, {}, dict[str, Mean]()
+    stop, has_news, has_means = world.max([run._stopped, first and bool(run.state or numbers), bool(own)])
+    if has_means:
+        for each in world.all_gather_object(own):
+            add_means(means, each)
     state: bytes | ConfigError | None = None
     if has_news:
         try:
@@ -38,7 +42,8 @@ def synchronize(run: Run, world: World) -> Logged:
         raise state
     if not first:
         restore_state(run, state, world)
-    return Logged(numbers if has_news else {}, media if first else {}, bool(stop))
+    numbers = {name: mean for name, (mean, _) in means.items()} | (numbers if has_news else {})
+    return Logged(numbers, media if first else {}, bool(stop))
 
 
 def stored_state(run: Run) -> bytes | None:

@@ -57,7 +57,7 @@ class SplitCheck:
             if with_losses:
                 found += self._check(batches, "losses", self._losses)
             if self._task.has("metrics"):
-                found += self._check(batches, "metrics", lambda batch, _: self._task.metrics(model, batch))
+                found += self._check(batches, "metrics", partial(self._task.metrics, model))
         return found
 
     def _losses(self, batch: Any, samples: int) -> dict[str, Tensor]:
@@ -72,6 +72,8 @@ class SplitCheck:
         prober = Prober(self._workload, self._engine, batches, work, self._beat)
         size, doubts, state = max(1, 2 * self._half), Counter[str](), list[Finding]()
         for seed, numbers in enumerate(_choose(batches, size)):
+            if not seed:
+                prober.warm_up(numbers[: max(1, self._half)])
             whole = prober(numbers, seed)
             if whole is None and not seed:
                 prober.as_in_training = True

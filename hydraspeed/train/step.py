@@ -18,6 +18,7 @@ from hydraspeed.train.coupled import CoupledPasses
 from hydraspeed.train.order import derive_seed
 from hydraspeed.train.randomness import seed_group
 from hydraspeed.train.step_norms import Norms, norms_for
+from hydraspeed.train.step_pool import StepPool
 from hydraspeed.train.sums import Counts, NamedSums, local_counts, require_known_names, weighted_total
 
 
@@ -27,6 +28,7 @@ class StepResult:
     stop_requested: bool
     # The sum of sample_cost over all ranks.
     cost: float = 0
+    loss_requested: bool = False
     # False if the step was skipped.
     updated: bool = False
     # This rank's sums, still on the device: reading them is left to the steps that are logged.
@@ -42,11 +44,11 @@ class Stepper:
         world: World,
         settings: Settings,
         on_error: Callable[[Exception], None] | None = None,
-        plain_norms: bool = False,
+        passes_apart: bool = False,
     ) -> None:
         """With `on_error`, a rank whose pass fails still ends the step if it can, so no other is left waiting.
 
-        With `plain_norms`, BatchNorm takes each pass's own statistics, as in plain PyTorch.
+        With `passes_apart`, BatchNorm's statistics and a task's tallies are each pass's own.
         """
         self._task = task
         self._engine = engine
@@ -55,8 +57,10 @@ class Stepper:
         self._settings, self._seed = settings.backward, settings.seed
         self._on_error = on_error
         in_groups = settings.batch.group_size is not None
-        self._norms = Norms() if plain_norms else norms_for(engine, in_groups)
+        self._norms = Norms() if passes_apart else norms_for(engine, in_groups)
         self._gathers_rows = task.represents and not in_groups
+        self._pooling = None if in_groups or passes_apart else task.pools
+        self._weights = task.loss_weights(settings.backward.loss_weights)
         self._counts = NamedSums(world)
         self._losses = NamedSums(world)
         self._checked_names = False
@@ -69,14 +73,16 @@ class Stepper:
         before_pass: Callable[[int], None] = lambda remaining: None,
         prefetch: Callable[[], None] = lambda: None,
         before_update: Callable[[], None] = lambda: None,
+        wants_loss: bool = False,
     ) -> StepResult:
-        """`wants_stop` travels with the counts, so that all ranks learn of it at the same step for free."""
+        """A rank's wishes travel with the counts, so that all ranks learn of them at the same step for free."""
         samples = sum(micro_batch.samples for micro_batch in micro_batches)
+        own_cost = sum(each.cost for each in micro_batches)
         with self._phase("exchange"):
-            by_name, (all_samples, cost, stops) = self._counts.all_reduce(
-                local_counts(micro_batches), samples, sum(each.cost for each in micro_batches), wants_stop
+            by_name, (all_samples, cost, stops, askers) = self._counts.all_reduce(
+                local_counts(micro_batches), samples, own_cost, wants_stop, wants_loss
             )
-        result = StepResult(Counts(by_name, all_samples), stops > 0, cost)
+        result = StepResult(Counts(by_name, all_samples), stops > 0, cost, askers > 0)
         needs_each = self._settings.combine == "pcgrad" or (logged and self._settings.retain_graph)
         per_loss = PerLossGradients(self._engine) if needs_each else None
         try:
@@ -91,6 +97,7 @@ class Stepper:
                 self._on_error is None
                 or in_step_with_others
                 or self._gathers_rows
+                or self._pooling
                 or self._norms.has_collectives
                 or self._engine.exchange.failure
                 or not self._engine.reducers.first.survives_a_failed_pass
@@ -118,7 +125,7 @@ class Stepper:
         assert engine.optimizer is not None
         losses = {f"train/loss/{name}": mean for name, mean in means.items()}
         return {
-            "train/loss": weighted_total(means, self._settings.loss_weights),
+            "train/loss": weighted_total(means, self._weights),
             **losses,
             **result.gradient_metrics,
             "train/grad_norm": engine.grad_norm,
@@ -135,19 +142,32 @@ class Stepper:
         per_loss: PerLossGradients | None,
         before_pass: Callable[[int], None],
     ) -> None:
-        for number, micro_batch in enumerate(micro_batches, 1):
-            before_pass(len(micro_batches) - number)
+        pool, last = None, len(micro_batches) - 1
+        if self._pooling:
+            pool = StepPool(self._engine, micro_batches, result.counts.samples, self._seed)
+            for index in range(1, last + 1):
+                before_pass(last)
+                with self._phase("forward"):
+                    pool.run_ahead(self._pooling, index)
+        for index, micro_batch in enumerate(micro_batches):
+            before_pass(last - index)
             self._norms.begin_pass(micro_batch)
-            self._backward(self._forward(micro_batch, result), number == len(micro_batches), per_loss)
+            if pool:
+                pool.seed_pass(index)
+            self._backward(self._forward(micro_batch, result, pool), index == last, per_loss)
 
-    def _forward(self, micro_batch: MicroBatch, result: StepResult) -> dict[str, Tensor]:
+    def _forward(
+        self, micro_batch: MicroBatch, result: StepResult, pool: StepPool | None
+    ) -> dict[str, Tensor]:
         """Each loss's term of the step's loss."""
         engine = self._engine
         with self._phase("data"):
             batch = to_device(micro_batch.batch, engine.device)
         with self._phase("forward"):
             seed_group(self._seed, micro_batch.group, engine.device)
-            sums = engine.forward(lambda: self._task.losses_of_pass(engine.model, batch, micro_batch.samples))
+            sums = engine.forward(
+                lambda: self._task.losses_of_pass(engine.model, batch, micro_batch.samples, pool)
+            )
         # The engine averages over ranks, and we want their sum.
         factor = self._world.size if micro_batch.samples else 0
         return self._terms(sums, result, factor, reported=micro_batch.samples > 0)
@@ -178,7 +198,7 @@ class Stepper:
     ) -> dict[str, Tensor]:
         terms = {}
         for name, total in sorted(sums.items()):
-            weight = self._settings.loss_weights.get(name, 1.0) * result.counts.share(name) * factor
+            weight = self._weights.get(name, 1.0) * result.counts.share(name) * factor
             if total.requires_grad:
                 terms[name] = total.to(torch.promote_types(total.dtype, torch.float32)) * weight
             if reported:

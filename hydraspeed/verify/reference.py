@@ -60,6 +60,7 @@ class Reference:
         batches = [each for own in split for each in own if each.samples]
         counts = Counts(local_counts(batches), sum(each.samples for each in batches))
         trained = {name: each for name, each in self._parameters.items() if each.requires_grad}
+        weights = self.task.loss_weights(self._settings.backward.loss_weights)
         by_loss: dict[str, Tensors] = {}
         sums: dict[str, float] = defaultdict(float)
         # Small gradients would vanish in fp16.
@@ -72,7 +73,7 @@ class Reference:
                     self._losses(micro_batch, precision).items() if micro_batch.samples else ()
                 ):
                     sums[name] += total.item()
-                    factor = counts.share(name) * self._settings.backward.loss_weights.get(name, 1.0)
+                    factor = counts.share(name) * weights.get(name, 1.0)
                     if total.requires_grad:
                         found = torch.autograd.grad(
                             total * (factor * scale),

@@ -14,8 +14,10 @@ from hydraspeed.tasks.hf.chat import token_ids
 from hydraspeed.tasks.hf.head import cross_entropy_sum
 from hydraspeed.tasks.hf.joined import NAME, Row, joining
 from hydraspeed.tasks.hf.long_rope import long_tokens, scaled_apart
+from hydraspeed.tasks.hf.router import Routing, require_known_loss, top_k_of
 from hydraspeed.tasks.lm import PADDING
 from hydraspeed.tasks.notices import notices
+from hydraspeed.tasks.pooling import current_pool
 
 
 class Batch(NamedTuple):
@@ -57,43 +59,75 @@ class Passes:
     def __init__(self) -> None:
         # Found in the first pass, since at stage 3 the weights are at hand only inside one.
         self._shortcuts: Shortcuts | None = None
+        self.balances_experts = False
 
-    def loss(self, model: Any, batch: Batch) -> Tensor:
+    def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        pool = current_pool() if self.balances_experts and model.training else None
+        outputs, targets, routing = self._forward(model, batch, with_routing=pool is not None)
+        router = {"router": routing.loss_sum(pool)} if routing and pool else {}
+        if not self._shortcuts_of(model, batch).slim_head:
+            total = functional.cross_entropy(outputs.float(), targets, ignore_index=PADDING, reduction="sum")
+        else:
+            where = (targets == PADDING).byte().argsort(stable=True)[: batch.target_count]
+            total = cross_entropy_sum(
+                outputs.index_select(0, where), model.get_output_embeddings(), targets[where]
+            )
+        return {"lm": total} | router
+
+    def tally(self, model: Any, batch: Batch) -> Tensor:
+        routing = self._forward(model, batch, with_routing=True)[2]
+        assert routing is not None
+        return routing.tally()
+
+    def _shortcuts_of(self, model: Any, batch: Batch) -> Shortcuts:
         if self._shortcuts is None:
-            self._shortcuts = _find_shortcuts(model, batch.inputs.device)
+            self._shortcuts = _find_shortcuts(model, batch.inputs.device, self.balances_experts)
             if not self._shortcuts.joins:
                 notices().note("Samples are padded, since this architecture may not keep joined ones apart.")
             if not self._shortcuts.slim_head:
                 notices().note(
                     "Logits are computed for all tokens, since the head is more than a linear layer."
                 )
-        joins, slim_head = self._shortcuts
+        return self._shortcuts
+
+    def _forward(self, model: Any, batch: Batch, with_routing: bool) -> tuple[Tensor, Tensor, Routing | None]:
+        """A row of outputs for each of the targets."""
+        joins, slim_head = self._shortcuts_of(model, batch)
         part = model.base_model if slim_head else model
         is_long = long_tokens(model, batch.lengths, batch.inputs.device)
+        more = {"use_cache": False} | ({"output_router_logits": True} if with_routing else {})
         if joins:
             # With dropout, each sample is to have a draw of its own.
             shares = is_long is None and not (model.training and _has_dropout(model.config))
             row = Row(batch.lengths, batch.shared if shares else 0)
-            with scaled_apart(model, None if is_long is None else is_long[None]):
-                outputs = _joined(model, part, row, batch.inputs, batch.positions)
+            with scaled_apart(model, None if is_long is None else is_long[None]), joining(model, row):
+                output = part(
+                    input_ids=row.join(batch.inputs), position_ids=row.join(batch.positions), **more
+                )
             targets = row.join(batch.targets).flatten()
+            weights = torch.ones_like(targets)
+            weights[: row.shared] = len(batch.lengths)
         else:
-            inputs, mask = (_padded(each, batch, 0) for each in (batch.inputs, torch.ones_like(batch.inputs)))
+            inputs, weights = (
+                _padded(each, batch, 0) for each in (batch.inputs, torch.ones_like(batch.inputs))
+            )
             with scaled_apart(model, None if is_long is None else _padded(is_long, batch, 0)):
-                outputs = _run(part, inputs, attention_mask=mask)
+                output = part(input_ids=inputs, attention_mask=weights, **more)
             targets = _padded(batch.targets, batch, PADDING).flatten()
-        outputs = outputs.flatten(0, 1)
-        if not slim_head:
-            return functional.cross_entropy(outputs.float(), targets, ignore_index=PADDING, reduction="sum")
-        where = (targets == PADDING).byte().argsort(stable=True)[: batch.target_count]
-        return cross_entropy_sum(
-            outputs.index_select(0, where), model.get_output_embeddings(), targets[where]
+        routing = (
+            Routing(output.router_logits, weights.flatten().float(), top_k_of(model))
+            if with_routing
+            else None
         )
+        return _values(output).flatten(0, 1), targets, routing
 
 
 def _run(part: Any, tokens: Tensor, **more: Tensor) -> Tensor:
+    return _values(part(input_ids=tokens, use_cache=False, **more))
+
+
+def _values(output: Any) -> Tensor:
     """A model's logits, which a router's loss may come before, or a base model's hidden states."""
-    output = part(input_ids=tokens, use_cache=False, **more)
     values: Tensor = output.logits if hasattr(output, "logits") else output[0]
     return values
 
@@ -112,12 +146,14 @@ def _has_dropout(config: Any) -> bool:
 
 
 @torch.no_grad()
-def _find_shortcuts(model: Any, device: torch.device) -> Shortcuts:
+def _find_shortcuts(model: Any, device: torch.device, balances_experts: bool) -> Shortcuts:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     vocabulary = model.config.get_text_config().vocab_size
     tokens = torch.randint(vocabulary, (3, 4), generator=torch.Generator().manual_seed(0)).to(device)
     try:
+        if balances_experts:
+            require_known_loss(model, tokens)
         return Shortcuts(
             slim_head=_head_is_plain(model, tokens[:1]), joins=_keeps_samples_apart(model, tokens)
         )
