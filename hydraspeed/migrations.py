@@ -81,6 +81,7 @@ def as_in_cache_keys(conditions: Values) -> Values:
         "batch": without(conditions["batch"], balance=True, group_size=None),
         "comm": conditions["comm"] | {"bucket_mb": conditions["comm"]["bucket_mb"] or 8.0},
         "data": without(conditions["data"], weights={}),
+        "task": without(conditions["task"], router_loss=None),
         "zero": without(conditions["zero"], overlap=True),
     }
 
@@ -123,7 +124,7 @@ _CONFIG_1: Values = {
     "launch": {"max_jobs": 64},
 }
 _HF_LM_1: Values = {
-    **dict.fromkeys(["val_path", "chat_template"]),
+    **dict.fromkeys(["val_path", "chat_template", "router_loss"]),
     **dict.fromkeys(["pack", "from_scratch"], False),
     "lora": dict.fromkeys(["rank", "alpha", "targets"]),
 }
@@ -177,7 +178,9 @@ def _record_1(record: Values, path: Path) -> Values:
     # Whether the run depended on that size, only its task can show.
     size = _pass_size_1(path.parent, identity.get("batch.size"))
     added = {"init.load": "weights", "batch.group_size": OneOf(None, size)}
-    return record | {"identity": added | _identity_1(identity), "pass_size": size}
+    # It is not known which of these the command line gave.
+    overridden = ["checkpoint.keep", "checkpoint.best", "trainer.monitor", "trainer.monitor_mode"]
+    return record | {"identity": added | _identity_1(identity), "pass_size": size, "overridden": overridden}
 
 
 def _pass_size_1(run: Path, size: int | None) -> int | None:

@@ -10,9 +10,9 @@ task:
 batch:
   size: 16
 optim:
-  lr: 2.0e-4  # for LoRA; with task.lora.rank=null, a tenth of it
+  lr: ${hydraspeed.default:2.0e-4}
   weight_decay: 0.0
 schedule:
-  warmup_steps: 5
+  warmup_steps: ${hydraspeed.default:5}
 trainer:
   epochs: 2

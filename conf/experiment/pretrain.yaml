@@ -16,7 +16,7 @@ batch:
 optim:
   lr: 3.0e-3
 schedule:
-  warmup_steps: 100
+  warmup_steps: ${hydraspeed.default:100}
 backward:
   skip_spikes: 10.0
 zero:

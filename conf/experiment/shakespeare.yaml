@@ -21,7 +21,7 @@ optim:
   betas: [0.9, 0.99]
   weight_decay: 0.1
 schedule:
-  warmup_steps: 100
+  warmup_steps: ${hydraspeed.default:100}
   final_ratio: 0.1
 backward:
   clip_norm: 1.0

@@ -9,7 +9,7 @@ defaults:
 optim:
   lr: 6.0e-3
 schedule:
-  warmup_steps: 50
+  warmup_steps: ${hydraspeed.default:50}
   decay_steps: 300
   final_ratio: 0.0
 trainer:

@@ -1,6 +1,6 @@
 # Add any other argument of the class with a plus: +optim.amsgrad=true
 _target_: torch.optim.Adam
-lr: 3.0e-3  # the peak learning rate
+lr: ${hydraspeed.default:3.0e-3}  # the peak learning rate; unless given, 2e-5 for pretrained weights and 2e-4 with LoRA
 betas: [0.9, 0.99]  # decay of the two moving averages
 eps: 1.0e-8  # added to the denominator
 weight_decay: 0.0  # pull towards zero

@@ -1,6 +1,6 @@
 # Add any other argument of the class with a plus: +optim.dampening=0.1
 _target_: torch.optim.SGD
-lr: 0.1  # the peak learning rate
+lr: ${hydraspeed.default:0.1}  # the peak learning rate; unless given, 2e-5 for pretrained weights and 2e-4 with LoRA
 momentum: 0.0  # 0: plain gradient descent
 nesterov: false  # needs momentum
 weight_decay: 0.0  # pull towards zero

@@ -1,4 +1,4 @@
 shape: linear  # how the rate falls after the warm-up
-warmup_steps: 20  # steps over which the rate rises to optim.lr
+warmup_steps: ${hydraspeed.default:20}  # steps over which the rate rises to optim.lr; unless given, at most a fifth of the run
 final_ratio: 0.0  # where the rate ends, as a fraction of optim.lr
 decay_steps: null  # wsd only: the last steps, over which the rate falls in a line; null: a fifth of the run

@@ -19,6 +19,7 @@ from hydraspeed.stored import CHOICE, FORMAT
 from hydraspeed.tracking.events import Events
 from hydraspeed.tracking.terminal import rate
 from hydraspeed.train import folder as folders
+from hydraspeed.train.defaults import as_it_began
 from hydraspeed.train.header import half_weights_hint
 from hydraspeed.train.job import TrainingJob
 from hydraspeed.train.split_rules import tuning_refusal
@@ -54,7 +55,9 @@ class SweepJob:
         if self._training is None and space.rules.then_train and (winner := self.sweep.winner):
             settings = space.settings(winner).model_copy(update={"output_dir": str(self.folder / "train")})
             command = self.sweep.training_command.plus(*space.overrides(winner))
-            self._training = TrainingJob(settings, space.ranks, command, sweep_folder=self.folder)
+            self._training = TrainingJob(
+                as_it_began(settings), space.ranks, command, sweep_folder=self.folder
+            )
         return self._training
 
     def check(self) -> bool:

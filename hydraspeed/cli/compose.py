@@ -17,13 +17,14 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hydraspeed.cli import invocation, yaml_source
 from hydraspeed.cli.arguments import CONF, GROUPS, config_folders, search_path
-from hydraspeed.cli.stored_run import keep_as_it_began
+from hydraspeed.cli.stored_run import keep_as_it_began, left_out
 from hydraspeed.config.base import validate
 from hydraspeed.config.command import Command, key_of
 from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError, nearest, suggest
 from hydraspeed.launch.launcher import under_torchrun
 from hydraspeed.stored import flatten
+from hydraspeed.train.defaults import as_it_began
 
 # Hydra 1.3 warns without this argument, and later ones warn about it.
 VERSION_BASE: dict[str, Any] = {"version_base": "1.3"} if hydra.__version__.startswith("1.3.") else {}
@@ -64,6 +65,8 @@ _register: Any = (
     else OmegaConf.register_resolver
 )
 _register("hydraspeed.sweep_folder", _sweep_folder, replace=True)
+# Only a mark, which a value of the user's replaces, be it in a file or on the command line.
+_register("hydraspeed.default", lambda value: value, replace=True)
 
 
 def composed(command: Command) -> DictConfig:
@@ -91,6 +94,7 @@ def settings_from(config: DictConfig, job_number: int | None = None) -> Settings
     folder = folder if job_number is None else folder / str(job_number)
     keep_as_it_began(values, folder)
     settings = _with_one_length(validate(Settings, values | {"output_dir": str(folder)}))
+    settings = as_it_began(settings.with_left_out(left_out(config, settings, invocation.current())))
     settings.for_engine()  # Refuses settings that do not go together.
     if (
         given is not None

@@ -4,8 +4,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig, OmegaConf
+
+from hydraspeed.config.command import Command
+from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError
 from hydraspeed.migrations import read_config
+from hydraspeed.stored import flatten
+from hydraspeed.train.defaults import KEPT
 from hydraspeed.train.folder import has_results
 from hydraspeed.train.saved import run_in, saved_steps
 
@@ -20,3 +26,11 @@ def keep_as_it_began(values: dict[str, Any], folder: Path) -> None:
         # With a checkpoint of its own it needs no init.path, and still records where it began.
         if values["init"]["path"] is None and stored["init"]["path"] and saved_steps(run_in(folder)):
             values["init"] = stored["init"]
+
+
+def left_out(config: DictConfig, settings: Settings, command: Command) -> dict[str, Any]:
+    written = dict(flatten({name: OmegaConf.to_container(config[name]) for name in ("optim", "schedule")}))
+    marked = [key for key, value in written.items() if str(value).startswith("${hydraspeed.default:")]
+    values = dict(flatten(settings.model_dump()))
+    kept = [key for key in KEPT if not {key, key.partition(".")[0]} & command.keys]
+    return {key: values[key] for key in (*marked, *kept)}

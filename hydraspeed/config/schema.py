@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PrivateAttr, model_validator
 
 from hydraspeed.config.base import Amount, Count, Number, Positive, Section, type_name
 from hydraspeed.config.batch import BatchPlan, plan_batch
@@ -206,6 +206,17 @@ class Settings(Section):
     seed: Annotated[Count, Field(lt=1 << 63)]
     output_dir: str
     _given_task: GivenTask | None = None
+    _left_out: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @property
+    def left_out(self) -> dict[str, Any]:
+        """Keys that the user has not given, and that a run may settle otherwise: with the values they got."""
+        return self._left_out
+
+    def with_left_out(self, values: dict[str, Any]) -> Self:
+        copy = self.model_copy()
+        copy._left_out = values
+        return copy
 
     @property
     def given_task(self) -> GivenTask | None:
@@ -232,6 +243,17 @@ class Settings(Section):
 
     def with_keys(self, section: str, **values: Any) -> Self:
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    def with_values(self, values: dict[str, Any]) -> Self:
+        """By keys such as optim.lr."""
+        settings = self
+        for key, value in values.items():
+            section, name = key.split(".")
+            if section == "optim":
+                settings = settings.model_copy(update={section: settings.optim | {name: value}})
+            else:
+                settings = settings.with_keys(section, **{name: value})
+        return settings
 
     def with_batch(self, size: int, mbs: int) -> Self:
         return self.with_keys("batch", size=size, mbs=mbs, gas=None)

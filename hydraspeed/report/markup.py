@@ -61,6 +61,13 @@ def heading(title: str, record: Record, facts: Mapping[str, str]) -> Html:
         parts.append(tag("p", "It is still going, or was killed. This is what it has written so far."))
     if error := record.summary.get("error"):
         parts.append(tag("pre", str(error), style="error"))
+    if isinstance(counts := record.summary.get("counts"), dict):
+        named = (
+            tag("span", f"{name} ".replace("_", " "), tag("b", figure(each))) for name, each in counts.items()
+        )
+        parts.append(tag("p", *named, style="facts"))
+    if isinstance(warnings := record.summary.get("warnings"), list):
+        parts += [tag("p", f"Warning: {each}", style="warning") for each in warnings]
     return tag("header", *parts)
 
 

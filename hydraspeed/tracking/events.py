@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from hydraspeed.disk import exists_now
-from hydraspeed.files import Appender, parse_line
+from hydraspeed.files import Appender, parse_line, read_lines
 
 Event = dict[str, Any]
+_MOST_WARNINGS = 50
 
 
 def _path(folder: Path) -> Path:
@@ -21,7 +22,8 @@ def _path(folder: Path) -> Path:
 
 class Events:
     def __init__(self, folder: Path, enabled: bool = True) -> None:
-        self._file = Appender(_path(folder)) if enabled else None
+        self._path = _path(folder)
+        self._file = Appender(self._path) if enabled else None
 
     def emit(self, kind: str, **fields: Any) -> None:
         if self._file is not None:
@@ -40,6 +42,13 @@ class Events:
 
     def warn(self, text: str) -> None:
         self.emit("warning", text=text)
+
+    def warnings(self) -> list[str]:
+        """Of all attempts, each once."""
+        with suppress(OSError):
+            texts = (event["text"] for event in read_lines(self._path) if event.get("kind") == "warning")
+            return list(dict.fromkeys(texts))[-_MOST_WARNINGS:]
+        return []
 
 
 class Follower:

@@ -5,7 +5,7 @@ import json
 import shutil
 import subprocess
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -15,6 +15,7 @@ import yaml
 
 from hydraspeed import ownership
 from hydraspeed.config.given_task import MARK
+from hydraspeed.config.identity import what_is_computed
 from hydraspeed.config.schema import Settings
 from hydraspeed.config.secrets import redact
 from hydraspeed.disk import exists_now, when_there_is_room
@@ -44,6 +45,12 @@ from hydraspeed.tracking.wandb_run import WandbRun
 _RESULTS = (METRICS, TRIALS, "checkpoints")
 _REWRITTEN = (RECORD, CONFIG, SUMMARY, TASK)
 _FILES = {"run": (METRICS,), "sweep": (TRIALS, OVERLAY, JOURNAL)}
+
+
+def experiment_of(settings: Settings, ranks: int) -> dict[str, Any]:
+    """The settings that decide what is computed. The rest decide only how, and may change on resuming."""
+    values = what_is_computed(settings.model_dump())
+    return values | {"batch": values["batch"] | {"size": settings.batch.plan(ranks).size}}
 
 
 def as_stored(identity: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,8 +128,9 @@ def begin(
     identity: Mapping[str, Any],
     settings: Settings,
     labels: Mapping[str, str] | None = None,
+    overridden: Iterable[str] = (),
 ) -> str | None:
-    """Record this attempt, with the `labels` that W&B gets by default.
+    """Record this attempt, with the `labels` that W&B gets by default, and the keys that a resume is to keep.
 
     Returns a warning if the user's code has changed since the last one.
     """
@@ -134,8 +142,10 @@ def begin(
     run_id = record.get("id") or uuid.uuid4().hex[:12]
     # One job of a multirun may be resumed alone.
     labels = labels or record.get("labels")
+    overridden = sorted({*overridden, *(record.get("overridden", ()) if has_results(folder) else ())})
     record = {"format": FORMAT, "kind": kind, "id": run_id, "code": code, "identity": identity}
     record |= {"labels": labels} if labels else {}
+    record |= {"overridden": overridden} if overridden else {}
     record |= {"pass_size": size} if (size := stored_pass_size(folder)) else {}
     _write(folder, record, settings)
     if settings.given_task is not None and settings.given_task.pickled is not None:

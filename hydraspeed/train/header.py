@@ -35,6 +35,7 @@ def describe(settings: Settings, plan: BatchPlan, workload: "Workload", engine: 
         *map(list, workload.notices.facts.items()),
         ["Ranks", f"{world.size} on {where}" + (f", across {nodes} nodes" if nodes > 1 else "")],
         ["Batch", f"{plan.size} samples {'=' if exact else 'within'} {product}"],
+        ["Rate", _rate(settings, engine)],
         *([["ZeRO", _zero(settings, world.size)]] if settings.zero.stage else []),
         ["Wire", _wire(settings, world.size)],
         *([["Hint", hint]] if (hint := half_weights_hint(settings, world.size, frozen)) else []),
@@ -48,6 +49,18 @@ def half_weights_hint(settings: Settings, ranks: int, frozen_share: float = 0.0)
         return None
     gain = "halve the weights' traffic" if sends_weights else "halve the frozen weights' memory"
     return f"half_weights=true would {gain}, and round a little more"
+
+
+def _rate(settings: Settings, engine: "Engine") -> str:
+    assert engine.optimizer is not None
+    rates, schedule = (
+        sorted({float(group["lr"]) for group in engine.optimizer.param_groups}),
+        settings.schedule,
+    )
+    peak = f"{rates[0]:g}" + (f" to {rates[-1]:g}" if len(rates) > 1 else "")
+    warm_up = f" after {schedule.warmup_steps} step{'s' * (schedule.warmup_steps > 1)} of warm-up"
+    name = settings.optim["_target_"].rpartition(".")[2]
+    return f"lr {peak} with {name}, {schedule.shape}{warm_up if schedule.warmup_steps else ''}"
 
 
 def _zero(settings: Settings, ranks: int) -> str:

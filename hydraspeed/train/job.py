@@ -4,11 +4,10 @@ import signal
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.command import Command
-from hydraspeed.config.identity import what_is_computed
 from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.outcome import Outcome
@@ -16,6 +15,8 @@ from hydraspeed.migrations import read_stored
 from hydraspeed.stored import SUMMARY
 from hydraspeed.tracking.events import Events
 from hydraspeed.train import folder as folders
+from hydraspeed.train.defaults import KEPT, stored
+from hydraspeed.train.finished import require_its_result
 from hydraspeed.train.saved import saved_steps
 from hydraspeed.train.start import check_start
 from hydraspeed.train.summary import is_finished, outline, write_summary
@@ -23,12 +24,6 @@ from hydraspeed.train.summary import is_finished, outline, write_summary
 if TYPE_CHECKING:
     from hydraspeed.launch.rank import Rank
     from hydraspeed.train.workload import Workload
-
-
-def experiment_of(settings: Settings, ranks: int) -> dict[str, Any]:
-    """The settings that decide what is computed. The rest decide only how, and may change on resuming."""
-    values = what_is_computed(settings.model_dump())
-    return values | {"batch": values["batch"] | {"size": settings.batch.plan(ranks).size}}
 
 
 @dataclass
@@ -55,14 +50,17 @@ class TrainingJob:
         return Events(self.sweep_folder or self.folder)
 
     def check(self) -> bool:
-        folders.check(self.folder, "run", experiment_of(self.settings, self.ranks))
+        folders.check(self.folder, "run", folders.experiment_of(self.settings, self.ranks))
         check_start(self.settings.init, self.folder)
-        return not is_finished(read_stored(self.folder / SUMMARY), self.settings.trainer)
+        if not is_finished(read_stored(self.folder / SUMMARY), self.settings.trainer):
+            return True
+        require_its_result(self.settings)
+        return False
 
     def prepare(self) -> None:
-        changed_code = folders.begin(
-            self.folder, "run", experiment_of(self.settings, self.ranks), self.settings, self.labels
-        )
+        identity = folders.experiment_of(self.settings, self.ranks)
+        overridden = KEPT.keys() - self.settings.left_out.keys()
+        changed_code = folders.begin(self.folder, "run", identity, self.settings, self.labels, overridden)
         for warning in filter(None, (changed_code, self.plan.warning)):
             self._events.warn(warning)
 
@@ -81,14 +79,8 @@ class TrainingJob:
         rank.events.note(
             f"This run has depended on its micro-batch size, and goes on with batch.group_size={size}."
         )
-        settings = self._stored(self.settings.with_keys("batch", group_size=size), rank)
+        settings = stored(self.settings.with_keys("batch", group_size=size), rank)
         return Training(settings, workload, rank).run(group, self.command.keys)
-
-    def _stored(self, settings: Settings, rank: "Rank") -> Settings:
-        identity = experiment_of(settings, self.ranks)
-        if rank.world.rank == 0:
-            folders.amend(self.folder, identity, settings)
-        return settings
 
     def recover(self, outcome: Outcome) -> bool:
         allowed = self.settings.launch.max_restarts
@@ -106,7 +98,10 @@ class TrainingJob:
             return
         if read_stored(self.folder / SUMMARY).get("status") != outcome.status:
             with suppress(OSError, ConfigError):  # A full disk may be what ended the run.
-                write_summary(self.settings, self.plan, outcome.status, error=outcome.error)
+                warnings = self._events.warnings() or None
+                write_summary(
+                    self.settings, self.plan, outcome.status, error=outcome.error, warnings=warnings
+                )
         folders.finish(self.folder, self._events)
 
     def final_message(self, outcome: Outcome) -> str:

@@ -28,8 +28,12 @@ class RunLog:
     def record(self, step: int, metrics: dict[str, Any], media: dict[str, Any]) -> None:
         """Store a logged step."""
 
-    def progress(self, step: int) -> None:
-        """Tell the user, if it is time to."""
+    def wants_progress(self) -> bool:
+        """Before each step: whether it will be time to tell the user after it."""
+        return False
+
+    def progress(self, step: int, metrics: dict[str, Any]) -> None:
+        """Tell the user of this step, if it is time to."""
 
     def flush(self) -> None:
         """Before the last save, after which no step's line could be made again."""
@@ -53,7 +57,8 @@ class _FirstRankLog(RunLog):
         self._monitor = monitor
         self._events = events
         self._wandb = wandb
-        self._latest: dict[str, Any] = {}
+        self._speed: float | None = None
+        self._step_began, self._is_due = time.monotonic(), True
         self._start: tuple[float, int] | None = None
         self._next_progress = self._next_plain_line = 0.0
 
@@ -78,10 +83,6 @@ class _FirstRankLog(RunLog):
             self._wandb.do(lambda run: run.summary.update(best))
         if not metrics:
             return
-        # A line that only the task has asked for has no speed.
-        self._latest = {
-            key: value for key, value in self._latest.items() if key == "perf/samples_per_s"
-        } | line
         was_full = self._lines.is_behind
         self._lines.append(line)
         if self._lines.is_behind and not was_full:
@@ -93,29 +94,30 @@ class _FirstRankLog(RunLog):
     def flush(self) -> None:
         when_there_is_room(self._lines.flush)
 
-    def progress(self, step: int) -> None:
+    def wants_progress(self) -> bool:
         self._lines.append()
-        now, latest = time.monotonic(), self._latest
-        milestone = latest.get("step") == step and (step == 1 or step == self._steps or "val/loss" in latest)
-        if now < self._next_progress and not milestone:
+        before, self._step_began = self._step_began, time.monotonic()
+        self._is_due = 2 * self._step_began - before >= self._next_progress
+        return self._is_due
+
+    def progress(self, step: int, metrics: dict[str, Any]) -> None:
+        now, self._speed = time.monotonic(), metrics.get("perf/samples_per_s", self._speed)
+        milestone = step in (1, self._steps) or "val/loss" in metrics
+        if not (self._is_due or milestone or now >= self._next_progress):
             return
         if self._start is None:
             forget_earlier(self._path.parent)
         began, first_step = self._start = self._start or (now, step)
         # Ever rarer, so that the events of a run of weeks stay small.
-        self._next_progress = now + min(10.0, max(0.2, (now - began) / 300))
+        self._next_progress = now + min(10.0, max(0.5, (now - began) / 300))
         plain = now >= self._next_plain_line
         if plain or milestone:
             self._next_plain_line = now + min(300.0, max(5.0, (now - began) / 10))
-        details = []
-        if latest:
-            details.append(f"loss {latest['train/loss']:.4f}")
-        if "perf/samples_per_s" in latest:
-            details.append(f"{rate(latest['perf/samples_per_s'])} samples/s")
-        if milestone and "val/loss" in latest:
-            details.insert(1, f"val loss {latest['val/loss']:.4f}")
-            if self._monitor != "val/loss" and self._monitor in latest:
-                details.insert(2, f"{self._monitor} {latest[self._monitor]:.4f}")
+        labels = {"train/loss": "loss", self._monitor: self._monitor} | {"val/loss": "val loss"}
+        shown = dict.fromkeys(["train/loss", "val/loss", self._monitor])
+        details = [f"{labels[name]} {metrics[name]:.4f}" for name in shown if name in metrics]
+        if self._speed is not None:
+            details.append(f"{rate(self._speed)} samples/s")
         self._events.emit(
             "progress",
             label="step",

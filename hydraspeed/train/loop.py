@@ -16,6 +16,7 @@ from hydraspeed.tracking.wandb_run import FINISH_TIMEOUT_S
 from hydraspeed.train.batches import Prefetcher, training_requests
 from hydraspeed.train.checkpoints import Checkpoints
 from hydraspeed.train.course import Course
+from hydraspeed.train.defaults import settled
 from hydraspeed.train.evaluate import Evaluation, evaluating
 from hydraspeed.train.header import describe
 from hydraspeed.train.log import RunLog, open_log
@@ -34,23 +35,25 @@ from hydraspeed.train.warm_start import warm_start
 from hydraspeed.train.workload import Workload
 
 _FIRST_STEP_TIMEOUTS = 9
+_SCALE_SEARCH_STEPS = 17
 
 
 class Training:
     def __init__(self, settings: Settings, workload: Workload, rank: Rank) -> None:
-        self._settings, self._workload, self._rank = settings, workload, rank
+        self._workload, self._rank = workload, rank
         self._folder = Path(settings.output_dir)
         self._plan = plan = settings.batch.plan(rank.world.size)
         self._progress = Progress(settings, plan.size, workload)
-        workload.sources  # noqa: B018 (read before any worker has been started)
+        self._progress.state(0)  # It reads samples, which has to come before any worker is started.
         rank.heartbeat.begin("building the model and broadcasting its weights")
+        self._settings = settings = settled(settings, workload, self._course.steps, rank)
         self._engine = engine = workload.build_engine(settings)
         assert engine.optimizer is not None
         self._optimizer = engine.optimizer
         self._peak_rates = [group["lr"] for group in engine.optimizer.param_groups]
         self._meter = Meter(engine, rank.world, rank.events)
-        plain_norms = workload.keeps_plain_norms(plan)
-        self._stepper = Stepper(workload.task, engine, rank.world, settings, plain_norms=plain_norms)
+        passes_apart = workload.keeps_plain_norms(plan)
+        self._stepper = Stepper(workload.task, engine, rank.world, settings, passes_apart=passes_apart)
         self._checkpoints = Checkpoints(
             self._folder, settings.checkpoint.keep, engine, rank, workload.omits_frozen_weights
         )
@@ -75,7 +78,7 @@ class Training:
         with open_log(self._settings, self._course.steps, rank, group) as log:
             self._run_steps(log)
             if self._is_done:
-                self._require_an_update()
+                self._require_updates()
             signal = 0 if self._is_done else rank.agreed_signal()
             if rank.world.rank == 0:
                 self._write_summary()
@@ -114,6 +117,8 @@ class Training:
         self._checkpoints.tidy()
         if mixture := self._progress.mixture():
             self._rank.events.emit("facts", rows=[["Mixture", mixture]])
+        if not self._is_done and self._settings.schedule.warmup_steps > self._course.steps:
+            self._rank.events.warn("This run ends before schedule.warmup_steps, and never reaches optim.lr.")
         self._run.steps, self._workload.task.run = self._course.steps, self._run
         self._run.step, self._run.epoch = (
             self._engine.steps + 1,
@@ -191,14 +196,13 @@ class Training:
                 # A first step may build kernels in ways that torch does not announce.
                 lenient_for_s = _FIRST_STEP_TIMEOUTS * settings.launch.timeout_s if step == steps[0] else 0
                 rank.heartbeat.begin(f"in step {step}", lenient_for_s)
-                result = self._step(step, batches, logged)
+                result = self._step(step, batches, logged, log.wants_progress())
                 self._after_step(result)
                 traced()
                 if self._preflight.owes_a_validation:
                     self._preflight.try_validation(self._evaluation)
 
                 self._report(result, logged, validated, log)
-                log.progress(step)
 
                 is_best = settings.checkpoint.best and self._monitor.best_step == step
                 if self._is_done or result.stop_requested:
@@ -210,7 +214,7 @@ class Training:
                 checkpoints.poll()
         rank.heartbeat.begin(f"finishing after step {engine.steps}")
 
-    def _step(self, step: int, batches: Prefetcher, logged: bool) -> StepResult:
+    def _step(self, step: int, batches: Prefetcher, logged: bool, wants_loss: bool) -> StepResult:
         settings, rank, meter = self._settings, self._rank, self._meter
         for group, peak in zip(self._optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * rate_factor(settings.schedule, step, self._run.steps)
@@ -220,7 +224,12 @@ class Training:
                 micro_batches = batches.take()
             seed_step(settings.seed, step, rank.world.rank, self._engine.device)
             result = self._stepper.run(
-                micro_batches, logged, bool(rank.stop.signal), rank.heartbeat.beat, batches.fetch
+                micro_batches,
+                logged,
+                bool(rank.stop.signal),
+                rank.heartbeat.beat,
+                batches.fetch,
+                wants_loss=wants_loss,
             )
         self._progress.count(result.cost)
         meter.count(result.counts, sum(each.samples for each in micro_batches), result.cost)
@@ -239,7 +248,7 @@ class Training:
             engine.update_average(take_edits=has_hook)
 
     def _report(self, result: StepResult, logged: bool, validated: bool, log: RunLog) -> None:
-        """The line of metrics.jsonl, if the step that has just ended gets one."""
+        """The lines of metrics.jsonl and of the terminal, if the step that has just ended gets them."""
         step, own, line = self._engine.steps, self._logged_by_task(), {}
         if logged or own.numbers or own.stop:
             line = self._stepper.metrics(result) | self._progress.metrics(step)
@@ -262,6 +271,8 @@ class Training:
         self._stopped_by_task = own.stop
         if line or own.media:
             log.record(step, line | own.numbers, own.media)
+        if line or result.loss_requested:
+            log.progress(step, line or self._stepper.metrics(result))
 
     def _logged_by_task(self) -> Logged:
         return synchronize(self._run, self._rank.world) if self._workload.task.uses_run else Logged()
@@ -286,9 +297,11 @@ class Training:
             skipped_spikes=self._engine.spikes.count or None,
             skipped_steps=self._engine.skipped_steps,
             samples_per_s=self._meter.samples_per_s,
+            counts=self._workload.notices.counts or None,
+            warnings=self._rank.events.warnings() or None,
         )
 
-    def _require_an_update(self) -> None:
+    def _require_updates(self) -> None:
         engine = self._engine
         if engine.skipped_steps == engine.steps:
             advice = "Look for NaN or inf in the data and the loss."
@@ -298,6 +311,14 @@ class Training:
                 )
             raise TrainingError(
                 f"All {engine.steps} steps were skipped: the gradient was never finite. {advice}"
+            )
+        # fp16 takes some steps to find its loss scale.
+        searching = _SCALE_SEARCH_STEPS if engine.loss_scale.can_shrink else 0
+        not_finite = engine.skipped_steps - engine.spikes.count
+        if not_finite - searching > engine.steps - not_finite:
+            raise TrainingError(
+                f"{not_finite} of {engine.steps} steps were skipped, because the gradient was not finite. Look for "
+                "NaN or inf in the data and the loss, or lower the learning rate."
             )
 
     def _show_a_sample(self) -> None:

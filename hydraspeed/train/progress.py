@@ -7,6 +7,7 @@ from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError
 from hydraspeed.train.course import Course
 from hydraspeed.train.mixture import Mixture, Reading, read_before, shares_of
+from hydraspeed.train.signature import Described, changes_in
 from hydraspeed.train.state import TrainerState
 from hydraspeed.train.workload import Workload
 
@@ -28,6 +29,10 @@ class Progress:
                 )
             self.course = replace(self.course, mean_cost=mean)
 
+    @property
+    def _held_out(self) -> Described | None:
+        return self._workload.held_out if self.course.trainer.eval_samples != 0 else None
+
     def order(self) -> Mixture:
         return Mixture(self._workload.lengths, self._shares, self._seed, self._reading)
 
@@ -42,6 +47,7 @@ class Progress:
     def state(self, step: int) -> TrainerState:
         return TrainerState(
             sources=self._workload.sources,
+            held_out=self._held_out,
             shares=self._shares,
             reading=asdict(self._reading),
             samples_read=self.course.samples_after(step),
@@ -50,7 +56,11 @@ class Progress:
         )
 
     def resume(self, state: TrainerState, step: int) -> None:
-        if change := next(iter(self._workload.changes_in_data(state).values()), None):
+        changes = list(self._workload.changes_in_data(state).values())
+        if state.held_out is not None and self._held_out is not None:
+            # The best step so far, and the patience, go by it.
+            changes += changes_in(state.held_out, self._held_out, "val").values()
+        if change := next(iter(changes), None):
             raise ConfigError(f"task: {change}. Restore the data, or choose a new output_dir.")
         self._go_on(Reading(**state.reading), state, step)
         self.course = replace(self.course, tokens_origin=Fraction(state.tokens_origin))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from hydraspeed.tasks.protocol import Dataset, Task
 from hydraspeed.train.batches import Batches, Request
 from hydraspeed.train.order import Sample
 
@@ -21,6 +22,8 @@ _TOLERANCE = 1e-4
 
 # For each sample: a checksum of what is exact, a weighted sum of its floats, and the scale of that sum.
 Signature = list[tuple[int, float, float]]
+# Each named set's length and signature.
+Described = dict[str, tuple[int, Signature]]
 
 
 def signature_of(batches: Batches, workers: int) -> Signature:
@@ -42,6 +45,31 @@ def signature_of(batches: Batches, workers: int) -> Signature:
     except Exception:
         return []  # The step that takes this sample will report it.
     return signature if any(map(any, signature)) else []
+
+
+def describe_sets(
+    task: Task, sets: Mapping[str, Dataset], seed: int, split: str, workers: int = 0
+) -> Described:
+    with task.leaving_no_trace():
+        return {
+            name: (len(each), signature_of(Batches(task, {"": each}, seed, split), workers))
+            for name, each in sets.items()
+        }
+
+
+def changes_in(then: Described, now: Described, split: str) -> dict[str, str]:
+    """By set."""
+    changes, kind = {}, "training" if split == "train" else "validation"
+    for name in {**now, **then}:
+        (before, signature), (length, own) = then.get(name, (0, [])), now.get(name, (0, []))
+        which = f" '{name}'" if name else ""
+        if before != length:
+            changes[name] = (
+                f"the {kind} set{which} had {before} samples when this run began, and now has {length}"
+            )
+        elif compare(signature, own) is False:
+            changes[name] = f"the {kind} data{which} has changed since this run began"
+    return changes
 
 
 def compare(first: Signature, second: Signature) -> bool | None:

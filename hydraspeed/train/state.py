@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hydraspeed.engine.checkpoint.reader import Checkpoint
-    from hydraspeed.train.signature import Signature
+    from hydraspeed.train.signature import Described
 
 
 @dataclass
@@ -13,8 +13,9 @@ class TrainerState:
     """The defaults are for a checkpoint that a script has saved. None is what is not known."""
 
     # Each training set's length and signature, and its share of the samples.
-    sources: "dict[str, tuple[int, Signature]] | None" = None
+    sources: "Described | None" = None
     shares: dict[str, int] = field(default_factory=lambda: {"": 1})
+    held_out: "Described | None" = None
     reading: dict[str, Any] = field(default_factory=dict)
     samples_read: int | None = None
     tokens: float | None = None

@@ -24,7 +24,8 @@ from hydraspeed.train.batches import Batches
 from hydraspeed.train.folder import stored_pass_size
 from hydraspeed.train.order import Sample
 from hydraspeed.train.randomness import seed_everything
-from hydraspeed.train.signature import Signature, compare, signature_of
+from hydraspeed.train.schedule import with_rates
+from hydraspeed.train.signature import Described, Signature, changes_in, compare, describe_sets, signature_of
 from hydraspeed.train.state import TrainerState
 
 _USUAL_SPLITS = ("val", "train")
@@ -89,13 +90,18 @@ class Workload:
             return self.task.build_model()
 
     @cached_property
-    def sources(self) -> dict[str, tuple[int, Signature]]:
+    def sources(self) -> Described:
         """What a checkpoint keeps of each training set. Every rank reads this."""
-        with self.task.leaving_no_trace():
-            sets = self._sets["train"].items() if self.world.rank == 0 else ()
-            return self.world.broadcast_object(
-                {name: (len(each), self._signature(each, "train")) for name, each in sets}
-            )
+        return self._described("train")
+
+    @cached_property
+    def held_out(self) -> Described:
+        """And of each set that is scored."""
+        return self._described(self.split)
+
+    def _described(self, split: str) -> Described:
+        sets = self._sets[split] if self.world.rank == 0 else {}
+        return self.world.broadcast_object(describe_sets(self.task, sets, self._seed, split, self.workers))
 
     def _signature(self, dataset: Dataset, split: str) -> Signature:
         return signature_of(Batches(self.task, {"": dataset}, self._seed, split), self.workers)
@@ -121,17 +127,7 @@ class Workload:
 
     def changes_in_data(self, state: TrainerState) -> dict[str, str]:
         """By source, since a checkpoint with this state."""
-        stored, changes = state.sources or {"": (self.training.length, [])}, {}
-        for name in {**self.sources, **stored}:
-            (then, signature), (now, own) = stored.get(name, (0, [])), self.sources.get(name, (0, []))
-            which = f" '{name}'" if name else ""
-            if then != now:
-                changes[name] = (
-                    f"the training set{which} had {then} samples when this run began, and now has {now}"
-                )
-            elif compare(signature, own) is False:
-                changes[name] = f"the training data{which} has changed since this run began"
-        return changes
+        return changes_in(state.sources or {"": (self.training.length, [])}, self.sources, "train")
 
     def twin_of_split(self) -> str | None:
         """`train` or `val`, if the scored split is another name for it. Only rank 0 looks."""
@@ -177,7 +173,10 @@ class Workload:
         return Engine(model, optimizer, self.world, settings.for_engine(), blocks=blocks)
 
     def build_optimizer(self, settings: Settings, model: nn.Module) -> Optimizer:
-        optimizer = build("optim", settings.optim, self.task.parameter_groups(model))
+        groups = self.task.parameter_groups(model)
+        if self.stored_pass_size is None:  # Format 1 knew neither rule.
+            groups = with_rates(groups, settings)
+        optimizer = build("optim", settings.optim, groups)
         if not isinstance(optimizer, Optimizer):
             raise ConfigError(f"optim._target_: {settings.optim['_target_']} is not a torch.optim.Optimizer.")
         if isinstance(optimizer, Muon):

@@ -1,0 +1,86 @@
+"""Keys that the user has left out: a stored run keeps its values, and a new one gets those that suit it."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hydraspeed.config.schema import Settings
+from hydraspeed.errors import ConfigError
+from hydraspeed.migrations import read_config
+from hydraspeed.stored import flatten
+from hydraspeed.train import folder as folders
+
+if TYPE_CHECKING:
+    from hydraspeed.launch.rank import Rank
+    from hydraspeed.train.workload import Workload
+
+# With their defaults. A resume that forgets one must neither lose a checkpoint nor be refused for it.
+KEPT: dict[str, Any] = {
+    "checkpoint.keep": 2,
+    "checkpoint.best": False,
+    "trainer.monitor": "val/loss",
+    "trainer.monitor_mode": "min",
+    "batch.group_size": None,
+}
+_PRETRAINED_RATE, _LORA_RATE = 2e-5, 2e-4
+_WARM_UP_SHARE = 5
+
+
+def as_it_began(settings: Settings) -> Settings:
+    """Faults in the folder are left to the checks that follow."""
+    folder = Path(settings.output_dir)
+    with suppress(OSError, LookupError, ConfigError):
+        if folders.has_results(folder) and (record := folders.read_record(folder))["kind"] == "run":
+            stored = dict(flatten(read_config(folder)))
+            # A config file's value is meant, unless the command line had overridden it.
+            keys = {
+                key
+                for key, value in settings.left_out.items()
+                if key in stored and (value == KEPT.get(key, value) or key in record.get("overridden", ()))
+            }
+            if "trainer.monitor" not in keys and settings.trainer.monitor != stored["trainer.monitor"]:
+                keys.discard("trainer.monitor_mode")
+            return settings.with_values({key: stored[key] for key in keys})
+    return settings
+
+
+def settled(settings: Settings, workload: "Workload", steps: int, rank: "Rank") -> Settings:
+    """With the rate and the warm-up, which depend on the model and on the run's length. Every rank calls this."""
+    world, folder = rank.world, Path(settings.output_dir)
+    if world.broadcast_object(folders.has_results(folder)):
+        settings = world.broadcast_object(as_it_began(settings))
+        now = dict(flatten(settings.model_dump()))
+        for key in KEPT.keys() & settings.left_out.keys():
+            if now[key] != settings.left_out[key]:
+                value = "null" if now[key] is None else now[key]
+                rank.events.note(f"{key} stays {value}, as this run had it.")
+        return settings
+    suited = {
+        "optim.lr": _rate_for(workload),
+        "schedule.warmup_steps": min(settings.schedule.warmup_steps, steps // _WARM_UP_SHARE),
+    }
+    values = {
+        key: each for key, each in suited.items() if each not in (None, settings.left_out.get(key, each))
+    }
+    return stored(settings.with_values(values), rank) if values else settings
+
+
+def stored(settings: Settings, rank: "Rank") -> Settings:
+    if rank.world.rank == 0:
+        folders.amend(Path(settings.output_dir), folders.experiment_of(settings, rank.world.size), settings)
+    return settings
+
+
+def _rate_for(workload: "Workload") -> float | None:
+    """None unless pretrained weights are trained or adapted. A new head on a frozen body keeps the usual rate."""
+    model = workload.model
+    if any("lora_" in name and each.requires_grad for name, each in model.named_parameters()):
+        return _LORA_RATE
+    if workload.task.starts_pretrained:
+        return _PRETRAINED_RATE
+    # transformers sets this in from_pretrained, and only there.
+    loaded = [module for module in model.modules() if "_weight_conversions" in vars(module)]
+    bodies = [getattr(module, "base_model", module) for module in loaded]
+    return (
+        _PRETRAINED_RATE if any(each.requires_grad for body in bodies for each in body.parameters()) else None
+    )
