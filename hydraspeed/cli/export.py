@@ -1,83 +1,124 @@
 """`export DIR OUT`: the weights of one of a run's checkpoints, and what its task adds to them."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hydraspeed.config.given_task import MARK, GivenTask
 from hydraspeed.config.secrets import restore
 from hydraspeed.config.target import locate
-from hydraspeed.errors import ConfigError
+from hydraspeed.errors import CheckpointError, ConfigError
 from hydraspeed.migrations import read_config
-from hydraspeed.stored import RECORD
+from hydraspeed.stored import RECORD, flatten
 from hydraspeed.tracking.terminal import complain, say
-from hydraspeed.train.saved import checkpoints_in, open_newest
+from hydraspeed.train.saved import checkpoints_in
 from hydraspeed.train.state import TrainerState
 
 if TYPE_CHECKING:
+    from hydraspeed.cli.export_folder import ExportFolder
     from hydraspeed.engine.checkpoint.reader import Checkpoint
     from hydraspeed.tasks.protocol import Task
     from hydraspeed.tasks.tensor_files import LazyTensor
 
-_FILE = "model.safetensors"
+_FILE, _EXTRA_STATE = "model.safetensors", "extra_state.pt"
 
 
-def export(run: Path, out: Path, which: str, merge: bool) -> None:
-    paths = checkpoints_in(run, which)
+def export(run: Path, out: Path, which: str, merge: bool, force: bool) -> None:
+    newest, *older = checkpoints_in(run, which)
     from safetensors import SafetensorError
 
-    checkpoint = open_newest(paths, lambda text: complain(f"Warning: {text}", "yellow"))
-    if checkpoint.values["extra"]:
-        complain(f"Warning: safetensors cannot hold {', '.join(checkpoint.values['extra'])}.", "yellow")
+    from hydraspeed.cli.export_folder import ExportFolder
+    from hydraspeed.engine.checkpoint.reader import Checkpoint
+
     try:
-        target = _write(checkpoint, out, merge)
+        checkpoint = Checkpoint(newest)
+    except CheckpointError as error:
+        way_out = (
+            f" --checkpoint {int(older[0].name.removeprefix('step-'))} takes the one before." if older else ""
+        )
+        raise ConfigError(f"{error}{way_out}") from None
+    try:
+        name = _write(checkpoint, ExportFolder(out, force, _sources(checkpoint.folder)), merge)
     except (OSError, SafetensorError) as error:
-        raise ConfigError(
-            f"Cannot write {out / _FILE}: {getattr(error, 'strerror', None) or error}."
-        ) from None
+        raise ConfigError(f"Cannot write to {out}: {getattr(error, 'strerror', None) or error}.") from None
     step, averaged = checkpoint.values["progress"]["steps"], checkpoint.tensors_under("average/")
-    say(f"Wrote the {'averaged ' if averaged else ''}weights after step {step} to {target}")
+    say(f"Wrote the {'averaged ' if averaged else ''}weights after step {step} to {out / name}")
+    if extra := checkpoint.values["extra"]:
+        say(f"What safetensors cannot hold is in {out / _EXTRA_STATE}: {', '.join(extra)}")
 
 
-def _write(checkpoint: "Checkpoint", out: Path, merge: bool) -> Path:
+class _TaskFailed(ConfigError):
+    """Its export did, which leaves the weights themselves."""
+
+
+@contextmanager
+def _in_the_task() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise _TaskFailed(str(error)) from None
+
+
+def _write(checkpoint: "Checkpoint", folder: "ExportFolder", merge: bool) -> str:
+    """Returns the name of the file that has the weights."""
+    weights, provenance = _weights_in(checkpoint), TrainerState.of(checkpoint).provenance
+    # An adapter's tensors alone, under a model's name, would pass for one.
+    is_plain = not merge and not provenance.get("base")
+    try:
+        with _in_the_task():
+            task = _exporting_task(checkpoint.folder)
+        if task and task.pretrained:
+            task.pretrained.check_export(provenance, merge)
+            with folder.staging() as new, _in_the_task():
+                _save_extra_state(checkpoint, new)
+                return task.pretrained.export_lazily(weights, provenance, new, merge).name
+        if not is_plain:
+            raise ConfigError(
+                "--merge, and the export of an adapter, need the output_dir of a run with task.lora."
+            )
+        with folder.staging() as new, _in_the_task():
+            if task:
+                task.export({name: each.read() for name, each in weights.items()}, new)
+            _save_weights(checkpoint, weights, new)
+        return _FILE
+    except _TaskFailed as error:
+        if not is_plain:
+            raise
+        try:
+            # Bare weights are no reason to give up a whole model.
+            with folder.staging(only_if_vacant=True) as new:
+                _save_weights(checkpoint, weights, new)
+        except FileExistsError:
+            raise error from None
+        raise ConfigError(
+            f"{error}\nThe task's export failed, so only {folder.path / _FILE} was written."
+        ) from None
+
+
+def _save_weights(checkpoint: "Checkpoint", weights: "dict[str, LazyTensor]", out: Path) -> None:
     from hydraspeed.tasks.tensor_files import write_safetensors
 
-    weights, target = _weights_in(checkpoint), out / _FILE
-    provenance = TrainerState.of(checkpoint).provenance
-    # An adapter's tensors alone, under this name, would pass for a model.
-    is_whole = not provenance.get("base")
+    if not (out / _FILE).exists():
+        write_safetensors(out / _FILE, weights)
+    _save_extra_state(checkpoint, out)
 
-    @contextmanager
-    def or_just_the_weights() -> Iterator[None]:
-        try:
-            yield
-        except ConfigError as error:
-            if merge or not is_whole:
-                raise
-            out.mkdir(parents=True, exist_ok=True)
-            write_safetensors(target, weights)
-            raise ConfigError(f"{error}\nThe task's export failed, so only {target} was written.") from None
 
-    with or_just_the_weights():
-        task = _exporting_task(checkpoint.folder)
-    if task and task.pretrained:
-        task.pretrained.check_export(provenance, out, merge)
-        out.mkdir(parents=True, exist_ok=True)
-        with or_just_the_weights():
-            return task.pretrained.export_lazily(weights, provenance, out, merge)
-    if merge or not is_whole:
-        raise ConfigError(
-            "--merge, and the export of an adapter, need the output_dir of a run with task.lora."
-        )
-    out.mkdir(parents=True, exist_ok=True)
-    before = _version(target)
-    if task:
-        with or_just_the_weights():
-            task.export({name: each.read() for name, each in weights.items()}, out)
-    if _version(target) == before:
-        write_safetensors(target, weights)
-    return target
+def _save_extra_state(checkpoint: "Checkpoint", out: Path) -> None:
+    import torch
+
+    if checkpoint.values["extra"]:
+        torch.save(checkpoint.values["extra"], out / _EXTRA_STATE)
+
+
+def _sources(checkpoint: Path) -> list[Path]:
+    """Whatever a task's settings may name: one of the user's can take its base model under any key."""
+    with suppress(ConfigError):
+        config = read_config(checkpoint.resolve().parent.parent)
+        values = flatten({key: config.get(key) for key in ("task", "init")})
+        return [Path(os.path.expanduser(each)) for _, each in values if each and isinstance(each, str)]  # noqa: PTH111
+    return []
 
 
 def _weights_in(checkpoint: "Checkpoint") -> "dict[str, LazyTensor]":
@@ -90,10 +131,6 @@ def _weights_in(checkpoint: "Checkpoint") -> "dict[str, LazyTensor]":
             raise ConfigError(f"The model's state_dict() renames {name}, so its average cannot be exported.")
     # A strict load_state_dict wants every name.
     return weights | {name: weights[source] for name, source in aliases.items()}
-
-
-def _version(path: Path) -> int | None:
-    return path.stat().st_ctime_ns if path.exists() else None
 
 
 def _exporting_task(checkpoint: Path) -> "Task | None":

@@ -127,6 +127,7 @@ def _run_tool(words: Sequence[str]) -> None:
     tool.add_argument(
         "--merge", action="store_true", help="write a whole model, with the LoRA adapter merged in"
     )
+    tool.add_argument("--force", action="store_true", help="replace a model in OUT that is no earlier export")
     tool.set_defaults(function="export")
 
     tool = commands.add_parser("convert", description="Print a DeepSpeed config as an `experiment` overlay.")

@@ -14,7 +14,6 @@ from hydraspeed.tasks.hf.export import (
     Weights,
     export_adapter,
     export_model,
-    require_room,
     save_generation_config,
     save_tokenizer,
 )
@@ -157,12 +156,11 @@ class FineTuning:
         lazy = {name: LazyTensor(each.shape, each.dtype, each.detach) for name, each in weights.items()}
         self.export_lazily(lazy, {"chat_template": self._template}, out, merge=False)
 
-    def check_export(self, provenance: dict[str, Any], out: Path, merge: bool) -> None:
+    def check_export(self, provenance: dict[str, Any], merge: bool) -> None:
         if merge and self._lora is None:
             raise ConfigError(
                 "--merge: this run has no LoRA adapter. Without the flag, it exports a whole model."
             )
-        require_room(self._pretrained, out, self._lora is not None and not merge, self._lora is not None)
         if self._lora is not None and provenance.get("base") != self._pretrained.checksum():
             raise ConfigError(
                 f"task.model: {self._pretrained.name} has changed since the adapter was trained on it."

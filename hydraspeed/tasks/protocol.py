@@ -43,7 +43,7 @@ class PretrainedTask(Protocol):
     def provenance(self) -> dict[str, Any]:
         """What a checkpoint keeps for the export. With a `base`, which is their checksum, it omits frozen weights."""
 
-    def check_export(self, provenance: dict[str, Any], out: Path, merge: bool) -> None:
+    def check_export(self, provenance: dict[str, Any], merge: bool) -> None:
         """Refuse before anything is written."""
 
     def export_lazily(

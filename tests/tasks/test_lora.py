@@ -102,8 +102,9 @@ def test_lora_is_pefts_and_exports_both_ways(ranks, base, with_peft, tmp_path, s
     # The base would write on past the end of its answer.
     assert exported.generation_config.eos_token_id == [0, 258]
     assert not (tmp_path / "adapter" / "model.safetensors").exists()
-    assert "holds an adapter" in here("export", tmp_path, tmp_path / "adapter", "--merge").output
-    assert "holds the base model" in here("export", tmp_path, base, "--merge").output
+    here("export", tmp_path, tmp_path / "adapter", "--merge").ok()
+    assert not list((tmp_path / "adapter").glob("adapter*"))
+    assert "holds the base model" in here("export", tmp_path, base, "--merge", "--force").output
 
 
 @pytest.mark.slow

@@ -152,7 +152,8 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_loads(ranks, finish
     damage(folder / "checkpoints" / "step-00000004" / name)
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "train/lo')
-    assert "after step 2" in here("export", folder, folder / "out").ok().output
+    refused = here("export", folder, folder / "out")
+    assert refused.status == 2 and "--checkpoint 2 takes the one before" in refused.output
     outcome = on(ranks(2), *words, "trainer.steps=5").ok()
     assert "step-00000004 is damaged" in outcome.output
     assert [line[:2] for line in losses(folder)[:4]] == [line[:2] for line in expected]

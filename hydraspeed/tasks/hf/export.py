@@ -76,19 +76,6 @@ def _untied_names(model: Any) -> set[str]:
     return set({tensor: name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}.values())
 
 
-def require_room(pretrained: Pretrained, out: Path, is_adapter: bool, has_lora: bool) -> None:
-    """transformers would put an adapter that it finds in a folder on top of the model there."""
-    other = "config.json" if is_adapter else "adapter_config.json"
-    if has_lora and Path(pretrained.name).is_dir() and out.exists() and out.samefile(pretrained.name):
-        raise ConfigError(
-            f"{out} holds the base model, which the run's checkpoints need. Choose another folder."
-        )
-    if (out / other).exists():
-        raise ConfigError(
-            f"{out} holds {'a model' if is_adapter else 'an adapter'} ({other}). Choose another folder."
-        )
-
-
 def _with_adapter(name: str, base: LazyTensor, trained: Weights, model: Any, lora: Lora) -> LazyTensor:
     layer = name.removesuffix(".weight")
     if f"{layer}.lora_A.default.weight" not in trained:
