@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from hydraspeed.errors import ConfigError
+from hydraspeed.weight_kinds import Kind, kinds_in
 
 # Jordan's quintic, which takes every singular value to about 1 in five steps.
 _COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
@@ -40,11 +41,15 @@ class Muon(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
-            used = [each for each in group["params"] if each.grad is not None]
-            for parameter in used:
-                if getattr(parameter, "use_muon", False):
+            rest = []
+            for parameter in (each for each in group["params"] if each.grad is not None):
+                # A resumed parameter keeps the method that its state is of.
+                state = self.state[parameter]
+                if "momentum_buffer" in state if state else getattr(parameter, "use_muon", False):
                     self._step_matrix(parameter, group)
-            self._step_the_rest([each for each in used if not getattr(each, "use_muon", False)], group)
+                else:
+                    rest.append(parameter)
+            self._step_the_rest(rest, group)
         return loss
 
     def _step_matrix(self, parameter: Tensor, group: dict[str, Any]) -> None:
@@ -104,12 +109,11 @@ def _orthogonalized(matrix: Tensor) -> Tensor:
 
 def mark_matrices_in(blocks: Iterable[nn.Module], model: nn.Module) -> None:
     """For the trainer. A mark that the task has set stays."""
-    for module in (module for block in blocks for module in block.modules()):
-        for parameter in module.parameters(recurse=False):
-            is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.Conv1d)
-            vars(parameter).setdefault(
-                "use_muon", parameter.dim() >= 2 and min(parameter.shape[:2]) > 1 and not is_table
-            )
+    kinds = kinds_in(model)
+    for parameter in (each for block in blocks for each in block.parameters()):
+        # A single row or column, as in a depthwise convolution, has nothing to be orthogonal to.
+        is_matrix = kinds.get(parameter) is Kind.MATRIX and min(parameter.shape[:2]) > 1
+        vars(parameter).setdefault("use_muon", is_matrix)
     if not any(getattr(each, "use_muon", False) for each in model.parameters()):
         raise ConfigError(
             f"optim=muon: {type(model).__name__} has no repeated blocks with matrices. Put them in an nn.ModuleList, "

@@ -52,6 +52,7 @@ def pretrained_patches(task: dict[str, Any], on_gpu: bool) -> list[Patch]:
     return [
         (Pretrained, "deferred_model", Pretrained.skeleton),
         (Pretrained, "load_model", Pretrained.skeleton),
+        (FineTuning, "_tokens_to_train", lambda self, model: []),
         (FineTuning, "build_dataset", data_or_full_samples),
         # A shortcut that the architecture allows is taken to pass its numerical check too.
         (passes, "_are_close", lambda first, second, tolerance: first.shape == second.shape),

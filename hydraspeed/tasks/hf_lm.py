@@ -11,14 +11,16 @@ from hydraspeed.files import read_text
 from hydraspeed.tasks.hf.chat import token_ids
 from hydraspeed.tasks.hf.data import VAL_FRACTION, Data, sources_of
 from hydraspeed.tasks.hf.export import (
-    Weights,
+    copy_other_files,
     export_adapter,
     export_model,
     save_generation_config,
     save_tokenizer,
 )
 from hydraspeed.tasks.hf.fresh import fresh_model
-from hydraspeed.tasks.hf.lora import lora_of
+from hydraspeed.tasks.hf.layout import Weights
+from hydraspeed.tasks.hf.lora import Adapter, lora_of
+from hydraspeed.tasks.hf.lora_targets import untrained_tokens
 from hydraspeed.tasks.hf.packing import packed
 from hydraspeed.tasks.hf.passes import Batch, Passes, collate
 from hydraspeed.tasks.hf.pretrained import Pretrained
@@ -54,18 +56,18 @@ class FineTuning:
         for name, flag in (("pack", pack), ("from_scratch", from_scratch)):
             if not isinstance(flag, bool):
                 raise ConfigError(f"task.{name}: must be true or false, not {flag!r}.")
-        self._pretrained, self._pack = Pretrained(model), pack
+        self._pretrained, self._pack = Pretrained(model, must_export=rules >= 2), pack
         self._template = (
             None
             if chat_template is None
             else read_text(Path(str(chat_template)).expanduser(), "task.chat_template")
         )
-        self._lora = lora_of(lora)
+        self._lora = lora_of(lora, by_name_alone=rules < 2)
         if from_scratch and self._lora is not None:
             raise ConfigError(
                 "task.from_scratch has no trained weights for task.lora to adapt. Leave one of the two out."
             )
-        self._from_scratch = from_scratch
+        self._from_scratch, self._rules = from_scratch, rules
         self._passes = Passes()
         training = sources_of(path, "task.path", csv_as_text=rules == 0)
         held_out = {} if val_path is None else sources_of(val_path, "task.val_path")
@@ -89,13 +91,29 @@ class FineTuning:
         if hasattr(self._pretrained.config, "output_router_logits"):
             notices().facts["Experts"] = "no loss balances the router, since it would depend on batch.mbs"
         if self._lora is not None:
-            self._lora.add_to(model, seed)
+            tokens = self._tokens_to_train(model)
+            self._lora.add_to(model, self._pretrained, tokens, seed)
             trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
             notices().facts["LoRA"] = (
                 f"rank {self._lora.rank}, alpha {self._lora.alpha:g}: {trained:,} parameters are trained"
             )
+            if tokens:
+                shown = " ".join(self._pretrained.tokenizer.convert_ids_to_tokens(tokens[:8]))
+                notices().facts["LoRA"] += (
+                    f"\nwith the embeddings of {len(tokens)} tokens that the base has not learnt: {shown}"
+                )
         trainable: nn.Module = model.train()
         return trainable
+
+    def _tokens_to_train(self, model: nn.Module) -> list[int]:
+        """Those that the data uses, going by samples from all over it, and that the base has not learnt."""
+        if self._rules < 2 or not (untrained := untrained_tokens(self._pretrained, model)):
+            return []
+        used: set[int] = set()
+        for samples in self._data.sets("train").values():
+            for index in torch.linspace(0, len(samples) - 1, min(len(samples), 1000)).round().long().tolist():
+                used.update(token_ids(samples[min(index, len(samples) - 1)]).tolist())
+        return sorted(used & untrained)
 
     def provenance(self) -> dict[str, Any]:
         return {
@@ -127,13 +145,9 @@ class FineTuning:
         return {"lm": batch.target_count}
 
     def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
-        groups = decay_matrices_only(model)
-        if self._lora is None:
-            return groups
-        return [
-            group | {"params": [each for each in group["params"] if each.requires_grad]}
-            for group in groups[:1]
-        ]
+        if self._lora is not None:
+            return [{"params": [each for each in model.parameters() if each.requires_grad]}]
+        return decay_matrices_only(model, by_shape=self._rules < 2)
 
     def sample(self, model: nn.Module) -> str:
         device, tokenizer = next(model.parameters()).device, self._pretrained.tokenizer
@@ -153,7 +167,7 @@ class FineTuning:
         return str(tokenizer.decode(tokens[-160:]))
 
     def export(self, weights: dict[str, Tensor], out: Path) -> None:
-        lazy = {name: LazyTensor(each.shape, each.dtype, each.detach) for name, each in weights.items()}
+        lazy = {name: LazyTensor.of(each) for name, each in weights.items()}
         self.export_lazily(lazy, {"chat_template": self._template}, out, merge=False)
 
     def check_export(self, provenance: dict[str, Any], merge: bool) -> None:
@@ -168,10 +182,15 @@ class FineTuning:
 
     def export_lazily(self, weights: Weights, provenance: dict[str, Any], out: Path, merge: bool) -> Path:
         template = provenance.get("chat_template")
-        if self._lora is not None and not merge:
-            target = export_adapter(self._pretrained, self._lora, weights, out)
+        adapter = self._lora and Adapter(self._lora, self._pretrained, weights)
+        if adapter and not merge:
+            target = export_adapter(self._pretrained, adapter, out)
         else:
-            target = export_model(self._pretrained, self._lora, weights, out)
+            target = export_model(
+                self._pretrained, adapter.merged() if adapter else weights, out, self._from_scratch
+            )
+            if not self._from_scratch:
+                copy_other_files(self._pretrained, template, out)
             chats = provenance.get("has_conversations", template is not None)
             save_generation_config(self._pretrained, template, chats, out)
         save_tokenizer(self._pretrained, template, out)

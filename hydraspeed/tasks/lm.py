@@ -21,6 +21,7 @@ from hydraspeed.tasks.tokens import (
     open_tokens,
     require_in_vocabulary,
 )
+from hydraspeed.weight_kinds import Kind, kinds_in
 
 PADDING = -100
 
@@ -154,11 +155,13 @@ def draw(logits: Tensor) -> int:
     return int(torch.multinomial((logits.float() / 0.7).nan_to_num().softmax(-1), 1))
 
 
-def decay_matrices_only(model: nn.Module) -> list[dict[str, Any]]:
+def decay_matrices_only(model: nn.Module, by_shape: bool = False) -> list[dict[str, Any]]:
+    """Embeddings decay too, and biases and gains do not. `by_shape` is how earlier releases told them apart."""
+    decays = {
+        each: each.dim() > 1 if by_shape else kind is not Kind.VECTOR
+        for each, kind in kinds_in(model).items()
+    }
     return [
-        {"params": [parameter for parameter in model.parameters() if parameter.dim() >= 2]},
-        {
-            "params": [parameter for parameter in model.parameters() if parameter.dim() < 2],
-            "weight_decay": 0.0,
-        },
+        {"params": [each for each in model.parameters() if decays[each]]},
+        {"params": [each for each in model.parameters() if not decays[each]], "weight_decay": 0.0},
     ]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
@@ -21,8 +22,21 @@ class LazyTensor:
     dtype: torch.dtype
     read: Callable[[], Tensor]
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> "LazyTensor":
+        return cls(tensor.shape, tensor.dtype, tensor.detach)
 
-def read_tensor(path: Path, name: str) -> Tensor:
+
+def read_safetensors(path: Path) -> dict[str, LazyTensor]:
+    with safetensors.safe_open(path, "pt") as file:
+        mapped = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    return {
+        name: LazyTensor(each.shape, each.dtype, partial(_read_tensor, path, name))
+        for name, each in mapped.items()
+    }
+
+
+def _read_tensor(path: Path, name: str) -> Tensor:
     """Opens the file anew each time, since what has been read of a mapped file counts as a process's memory."""
     with safetensors.safe_open(path, "pt") as file:
         tensor: Tensor = file.get_tensor(name)
@@ -31,8 +45,8 @@ def read_tensor(path: Path, name: str) -> Tensor:
 
 def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
     """The library's own writer needs all tensors at once. The file is the header's length, the header, the data."""
-    # The widest first, which keeps each aligned.
-    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))
+    # The widest first, which keeps each aligned. Otherwise as given, since neighbours may be computed together.
+    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name in names:

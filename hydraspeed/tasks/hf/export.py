@@ -1,94 +1,79 @@
 """Writes a folder that transformers loads, or an adapter that peft does, one tensor at a time."""
 
-import sys
-from collections import Counter
-from collections.abc import Mapping
-from functools import partial
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from hydraspeed.errors import ConfigError
+from hydraspeed.files import write_json
 from hydraspeed.tasks.hf.chat import ChatFormat
-from hydraspeed.tasks.hf.lora import Lora
-from hydraspeed.tasks.hf.pretrained import Pretrained, is_converted
-from hydraspeed.tasks.tensor_files import LazyTensor, write_safetensors
+from hydraspeed.tasks.hf.layout import Layout, Weights, are_equal, as_saved, tied_names
+from hydraspeed.tasks.hf.lora import Adapter
+from hydraspeed.tasks.hf.pretrained import Pretrained
+from hydraspeed.tasks.tensor_files import write_safetensors
 
-Weights = Mapping[str, LazyTensor]
 WHOLE, ADAPTER = "model.safetensors", "adapter_model.safetensors"
+# What belongs to a model beside its weights, config and tokenizer. A folder may hold data and secrets too.
+_OTHER_FILES = (
+    *("*processor*.json", "chat_template.json", "*.model", "*.tiktoken", "tekken.json"),
+    *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"),
+    *("LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
+)
 
 
-def export_adapter(pretrained: Pretrained, lora: Lora, trained: Weights, out: Path) -> Path:
-    config, base = lora.config(pretrained.skeleton()), Path(pretrained.name)
+def export_adapter(pretrained: Pretrained, adapter: Adapter, out: Path) -> Path:
+    """For the class that the base is published as, whose layers may have other names than those of its text part."""
+    published, layers = pretrained.published()
+    config, base = adapter.config_for(published, layers), Path(pretrained.name)
     config.base_model_name_or_path = str(base.absolute()) if base.is_dir() else pretrained.name
     config.inference_mode = True
-    adapters = {
-        f"base_model.model.{name.replace('.default.', '.')}": each
-        for name, each in trained.items()
-        if ".lora_" in name
-    }
-    write_safetensors(out / ADAPTER, adapters)
+    write_safetensors(out / ADAPTER, adapter.tensors(layers))
     config.save_pretrained(str(out))
     return out / ADAPTER
 
 
-def export_model(pretrained: Pretrained, lora: Lora | None, trained: Weights, out: Path) -> Path:
-    """With `lora`, the base with the adapters merged in. In fp32, since half types would round most of them away."""
+def export_model(pretrained: Pretrained, weights: Weights, out: Path, from_scratch: bool) -> Path:
+    """The base's files, with these weights in them. In fp32, since half types would round most of a change away."""
     model = pretrained.skeleton()
-    tensors = model.state_dict(keep_vars=True)
-    if lora is not None:
-        base = pretrained.stored_weights(model) or _untied(pretrained.load_model())
-        weights = {name: _with_adapter(name, each, trained, model, lora) for name, each in base.items()}
-    elif {name: each.shape for name, each in trained.items()} != {
+    tensors, tied = model.state_dict(), tied_names(model)
+    if {name: each.shape for name, each in weights.items()} != {
         name: each.shape for name, each in tensors.items()
     }:
         raise ConfigError(f"task.model: {pretrained.name} is no longer the model that this run began with.")
-    else:
+    layout = Layout(model, as_saved(model) if from_scratch else pretrained.dequantized_tensors())
+    settings = model.config.to_diff_dict() if from_scratch else pretrained.settings()
+    changes: dict[str, Any] = {"dtype": "float32", "torch_dtype": "float32"}
+    files = layout.stored_form(weights)
+    for names in tied:
         # A tie that the base's files did not keep, the run has not kept either.
-        names, uses = _untied_names(model), Counter(map(id, trained.values()))
-        weights = {name: each for name, each in trained.items() if name in names or uses[id(each)] == 1}
-    if is_converted(model):
-        # Through the model, which knows the names that its weights have on disk.
-        model.load_state_dict(
-            {name: each.read() for name, each in weights.items()}, strict=False, assign=True
-        )
-        model.tie_weights(missing_keys=tensors.keys() - weights.keys())
-        model.save_pretrained(out, max_shard_size=sys.maxsize)
-    else:
-        write_safetensors(out / WHOLE, weights)
-        model.config.architectures, model.config.dtype = [type(model).__name__], torch.float32
-        model.config.save_pretrained(out)
+        if not are_equal([weights[name] for name in names]):
+            changes["tie_word_embeddings"] = settings["tie_word_embeddings"] = False
+        elif layout.weights.keys() & names:
+            continue
+        files |= {name: weights[name] for name in names if name not in layout.weights}
+    write_safetensors(out / WHOLE, files)
+    if from_scratch or not pretrained.is_text_part(model):
+        settings["architectures"] = [type(model).__name__]
+    write_json(out / "config.json", _changed(settings | {"dtype": torch.float32}, changes))
     return out / WHOLE
 
 
-def _untied(model: Any) -> dict[str, LazyTensor]:
-    tensors = model.state_dict()
+def _changed(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """In the configs of a model's parts too."""
     return {
-        name: LazyTensor(tensors[name].shape, tensors[name].dtype, tensors[name].detach)
-        for name in _untied_names(model)
+        key: _changed(value, changes) if isinstance(value, dict) else changes.get(key, value)
+        for key, value in settings.items()
+        if key not in ("quantization_config", "transformers_weights")
     }
 
 
-def _untied_names(model: Any) -> set[str]:
-    """Each tensor's first."""
-    return set({tensor: name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}.values())
-
-
-def _with_adapter(name: str, base: LazyTensor, trained: Weights, model: Any, lora: Lora) -> LazyTensor:
-    layer = name.removesuffix(".weight")
-    if f"{layer}.lora_A.default.weight" not in trained:
-        return trained.get(name, base)
-    # GPT-2's layers keep their weights transposed.
-    transposed = not isinstance(model.get_submodule(layer), nn.Linear)
-    down, up = (trained[f"{layer}.lora_{side}.default.weight"] for side in "AB")
-    return LazyTensor(base.shape, base.dtype, partial(_merged, base, down, up, lora.scale, transposed))
-
-
-def _merged(base: LazyTensor, down: LazyTensor, up: LazyTensor, scale: float, transposed: bool) -> Tensor:
-    change = up.read() @ down.read() * scale
-    return base.read() + (change.T if transposed else change)
+def copy_other_files(pretrained: Pretrained, template: str | None, out: Path) -> None:
+    for path in pretrained.files_like(_OTHER_FILES):
+        # A processor would prefer that template to the one that was trained with.
+        if template is None or path.name != "chat_template.json":
+            shutil.copyfile(path, out / path.name)
 
 
 def save_tokenizer(pretrained: Pretrained, template: str | None, out: Path) -> None:

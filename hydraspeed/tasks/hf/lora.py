@@ -3,66 +3,101 @@
 import importlib.util
 import math
 import warnings
+import zlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hydraspeed.errors import ConfigError, suggest
+from hydraspeed.tasks.hf.layout import Weights
+from hydraspeed.tasks.hf.lora_targets import (
+    choose,
+    linear_layers,
+    short_names,
+    stacked_experts,
+    stored_table,
+    token_tables,
+)
+from hydraspeed.tasks.hf.pretrained import Pretrained
+from hydraspeed.tasks.tensor_files import LazyTensor
 
 _KEYS = ("rank", "alpha", "targets")
+# The start of the name of the buffer that tells a checkpoint which tokens' rows it has.
+_TOKENS = "trained_tokens_"
 
 
 @dataclass(frozen=True)
 class Lora:
     rank: int
     alpha: float
-    # The ends of layers' names. None: every linear layer but the head.
+    # The ends of layers' names. None: all that can take an adapter, but the head.
     targets: list[str] | None
+    # As in runs of earlier releases: any linear layer, and what peft makes of its name.
+    by_name_alone: bool = False
 
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank
+    def layers(self, model: Any) -> list[str]:
+        if not self.by_name_alone:
+            return choose(model, self.targets)
+        linear = linear_layers(model)
+        if self.targets is None:
+            return [name for name, each in linear.items() if each is not model.get_output_embeddings()]
+        return [name for name in linear if any(f".{name}".endswith(f".{each}") for each in self.targets)]
 
-    def config(self, model: Any) -> Any:
+    def config(self, model: Any, layers: list[str], tokens: Sequence[int]) -> Any:
         """peft's, for a model that has no adapters yet."""
         import peft
-        from transformers.pytorch_utils import Conv1D
 
-        head, tied = model.get_output_embeddings(), model.get_input_embeddings().weight
-        linear = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D)}
-        chosen = (
-            {name for name, each in linear.items() if each is not head} if self.targets is None else set()
+        linear, names = linear_layers(model), [name for name, _ in model.named_modules()]
+        modules, stacks = (
+            [each for each in layers if each in linear],
+            [each for each in layers if each not in linear],
         )
-        for target in self.targets or ():
-            if not (matches := {name for name in linear if f".{name}".endswith(f".{target}")}):
-                hint = suggest(target, {name.rpartition(".")[2] for name in linear})
-                raise ConfigError(f"task.lora.targets: the model has no linear layer '{target}'. {hint}")
-            if any(linear[name].weight is tied for name in matches):
-                raise ConfigError(
-                    f"task.lora.targets: '{target}' is tied to the embeddings, so it could not be merged."
-                )
-            chosen |= matches
-        # Short names, which other tools expect, where they mean the same layers.
-        short = {name.rpartition(".")[2] for name in chosen}
-        same = chosen == {name for name, _ in model.named_modules() if name.rpartition(".")[2] in short}
+        # peft takes a bare down_proj to mean the stacked experts too.
+        short = short_names(modules, names, 2 if stacked_experts(model) and not self.by_name_alone else 1)
+        if self.by_name_alone and any("." in each for each in short):
+            short = sorted(modules)
         return peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=self.rank,
             lora_alpha=self.alpha,  # type: ignore[arg-type]
-            target_modules=sorted(short if same else chosen),
-            fan_in_fan_out=all(isinstance(linear[name], Conv1D) for name in chosen),
+            target_modules=short,
+            target_parameters=short_names(stacks, dict(model.named_parameters()), 2) or None,
+            trainable_token_indices=(
+                {name: list(tokens) for name in short_names(token_tables(model), names)} if tokens else None
+            ),
+            fan_in_fan_out=not stacks and not any(isinstance(linear[name], nn.Linear) for name in modules),
         )
 
-    def add_to(self, model: Any, seed: int) -> None:
+    def inject(self, model: Any, tokens: Sequence[int]) -> None:
         """In place, so that the model keeps its class. All else is frozen."""
         import peft
 
+        config = self.config(model, self.layers(model), tokens)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out is set")
-            peft.inject_adapter_in_model(self.config(model), model)
-        # peft's own first values, which it loses where the base is on the meta device.
+            warnings.filterwarnings(
+                "ignore", "fan_in_fan_out is set|Model has `tie_word_embeddings|Unsupported layer"
+            )
+            try:
+                peft.inject_adapter_in_model(config, model)
+            except ValueError as error:
+                raise ConfigError(f"task.lora.targets: peft cannot adapt these layers: {error}") from None
+        if tokens:
+            # Their checksum is in the name, so that rows are never resumed as those of other tokens.
+            model.register_buffer(
+                f"{_TOKENS}{zlib.crc32(repr(list(tokens)).encode()):08x}", torch.tensor(tokens)
+            )
+
+    def add_to(self, model: Any, pretrained: Pretrained, tokens: Sequence[int], seed: int) -> None:
+        """With peft's own first values, which it loses where the base is on the meta device."""
+        tables = (
+            {name: stored_table(pretrained, model, name) for name in token_tables(model)} if tokens else {}
+        )
+        self.inject(model, tokens)
         generator = torch.Generator().manual_seed(seed)
         for name, module in model.named_modules():
             if name.endswith(("lora_A.default", "lora_B.default")):
@@ -70,9 +105,103 @@ class Lora:
                 if name.endswith("lora_A.default"):
                     nn.init.kaiming_uniform_(values, a=math.sqrt(5), generator=generator)
                 module.weight = nn.Parameter(values)
+        for name, table in tables.items():
+            if table is not None and (layer := model.get_submodule(name).token_adapter).weight.is_meta:
+                layer.trainable_tokens_original["default"] = rows = table[list(tokens)].float()
+                layer.trainable_tokens_delta["default"] = nn.Parameter(rows.clone())
 
 
-def lora_of(node: Any) -> Lora | None:
+class Adapter:
+    """A trained one, in a skeleton of its model. peft's own layers say how it acts, and every tensor has a use."""
+
+    def __init__(self, lora: Lora, pretrained: Pretrained, trained: Weights) -> None:
+        self._lora, self._pretrained, self._trained = lora, pretrained, trained
+        self._plain, self._model = pretrained.skeleton(), pretrained.skeleton()
+        self._tokens = [
+            token
+            for name, each in trained.items()
+            if name.startswith(_TOKENS)
+            for token in each.read().tolist()
+        ]
+        lora.inject(self._model, self._tokens)
+        tensors = self._model.state_dict(keep_vars=True)
+        self._own = {name: each for name, each in self._model.named_parameters() if each.requires_grad}
+        if misfits := (self._own.keys() - trained.keys()) | {
+            name for name, each in trained.items() if name not in tensors or tensors[name].shape != each.shape
+        }:
+            raise ConfigError(
+                f"The checkpoint and the adapters that task.lora gives this model differ in {min(misfits)}. "
+                "Export with the versions of transformers and peft that the run had."
+            )
+        # Buffers, and weights that a subclass of the task has kept or trained too.
+        self._others = {
+            name.replace(".token_adapter", "").replace(".base_layer", ""): each
+            for name, each in trained.items()
+            if not tensors[name].requires_grad and not name.startswith(_TOKENS)
+        }
+
+    def config_for(self, published: Any, layers: Mapping[str, str]) -> Any:
+        """`layers` has the names that the causal model's have in `published`, where they differ."""
+        chosen = [_renamed(name, layers) for name in self._lora.layers(self._plain)]
+        return self._lora.config(published, chosen, self._tokens)
+
+    def tensors(self, layers: Mapping[str, str]) -> dict[str, LazyTensor]:
+        """As peft saves them."""
+        if others := sorted(self._others.keys() & dict(self._plain.named_parameters())):
+            base = self._pretrained.weights(self._plain)
+            for name in others:
+                if not torch.equal(own := self._others[name].read(), base[name].read().to(own.dtype)):
+                    raise ConfigError(
+                        f"This run has trained {name} too, which an adapter cannot hold. Add --merge."
+                    )
+        return {
+            f"base_model.model.{_renamed(name, layers).replace('.default', '')}": self._trained[name]
+            for name in self._own
+        }
+
+    def merged(self) -> dict[str, LazyTensor]:
+        """All the model's weights."""
+        from peft.tuners.tuners_utils import BaseTunerLayer
+
+        weights = self._pretrained.weights(self._plain) | self._others
+        owners = Counter(
+            each for module in self._plain.modules() for each in module.parameters(recurse=False)
+        )
+        for path, layer in self._model.named_modules(remove_duplicate=False):
+            if isinstance(layer, BaseTunerLayer):
+                leaf = getattr(layer, "parameter_name", "weight")
+                name = f"{path.replace('.token_adapter', '').replace('.base_layer', '')}.{leaf}"
+                if owners[self._plain.get_parameter(name)] > 1 and not path.endswith("token_adapter"):
+                    raise ConfigError(f"--merge: {name} is tied to another weight. Export the adapter alone.")
+                base = weights[name]
+                weights[name] = LazyTensor(base.shape, torch.float32, partial(self._merge, layer, leaf, base))
+        return weights
+
+    def _merge(self, layer: Any, leaf: str, base: LazyTensor) -> Tensor:
+        """The layer has values only for this moment."""
+        own = {*layer.parameters()}
+        for name, parameter in self._own.items():
+            if parameter in own:
+                torch.utils.swap_tensors(parameter, nn.Parameter(self._trained[name].read().float()))
+        holder = layer.get_base_layer()
+        empty = getattr(holder, leaf)
+        setattr(holder, leaf, nn.Parameter(base.read().to(torch.float32, copy=True), requires_grad=False))
+        with torch.no_grad():
+            layer.merge()
+        merged: Tensor = getattr(holder, leaf).data
+        setattr(holder, leaf, empty)
+        layer.merged_adapters.clear()
+        return merged
+
+
+def _renamed(name: str, layers: Mapping[str, str]) -> str:
+    layer = name
+    while layer and layer not in layers:
+        layer = layer.rpartition(".")[0]
+    return layers[layer] + name.removeprefix(layer) if layer else name
+
+
+def lora_of(node: Any, by_name_alone: bool = False) -> Lora | None:
     if node is None:
         return None
     if not isinstance(node, dict):
@@ -97,4 +226,4 @@ def lora_of(node: Any) -> Lora | None:
         )
     if importlib.util.find_spec("peft") is None:
         raise ConfigError("task.lora needs peft. Install it with: pip install 'hydraspeed[hf]'")
-    return Lora(rank, alpha or 2 * rank, targets)
+    return Lora(rank, alpha or 2 * rank, targets, by_name_alone)

@@ -5,31 +5,33 @@ import importlib.util
 import json
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from safetensors import SafetensorError
+from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from hydraspeed.errors import ConfigError
+from hydraspeed.tasks.hf.layout import Layout, Weights, are_equal, as_saved, tied_names
 from hydraspeed.tasks.notices import notices
-from hydraspeed.tasks.tensor_files import READ_VALUES, LazyTensor, read_tensor
+from hydraspeed.tasks.tensor_files import READ_VALUES, LazyTensor, read_safetensors
 
 # In config.json, these change with no change to the model.
 _INCIDENTAL = ("transformers_version", "_name_or_path", "use_cache")
+_PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 class Pretrained:
     """Creating it reaches for neither transformers nor the network."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, must_export: bool = True) -> None:
+        """`must_export` refuses a model whose export could not be right, before it is trained."""
         if importlib.util.find_spec("transformers") is None:
             raise ConfigError("task=hf_lm needs transformers. Install it with: pip install 'hydraspeed[hf]'")
         if not isinstance(name, str) or not name:
@@ -39,12 +41,12 @@ class Pretrained:
             raise ConfigError(f"task.model: {folder} holds no config.json. save_pretrained() writes one.")
         if not folder.is_dir() and (folder.exists() or not _HUB_NAME.fullmatch(name)):
             raise ConfigError(f"task.model: {name} is neither a folder nor a name such as owner/model.")
-        self.name = str(folder)
+        self.name, self._must_export = str(folder), must_export
 
     @cached_property
     def config(self) -> Any:
         """The settings of the model's text part."""
-        config, library = self._load("AutoConfig", "config"), _transformers()
+        config, library = self._whole_config, _transformers()
         kind = type(config)
         # BERT and its kin load as causal models, and then see the very tokens that they are to predict.
         looks_ahead = kind in library.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
@@ -60,13 +62,34 @@ class Pretrained:
             raise ConfigError(f"task.model: {self.name} holds no tokenizer. Save one beside the model.")
         return tokenizer
 
-    def load_model(self) -> Any:
+    def settings(self) -> dict[str, Any]:
+        """As they are in its config.json."""
+        return dict(json.loads(self._file("config.json").read_bytes()))  # type: ignore[union-attr]
+
+    def load_model(self, loader: str = "AutoModelForCausalLM") -> Any:
+        """In fp32 on every device, also if its files are quantized."""
+        config, options = self._load("AutoConfig", "config"), {}
+        if (quantization := self._quantization) is not None:
+            # transformers would decide by the device, and train through kernels that pass no gradients.
+            holder = config if getattr(config, "quantization_config", None) else config.get_text_config()
+            holder.quantization_config = quantization | {"dequantize": True}
+            options = {"config": config}
         model, report = self._load(
-            "AutoModelForCausalLM", "weights", dtype=torch.float32, output_loading_info=True
+            loader, "weights", dtype=torch.float32, output_loading_info=True, **options
         )
         if missing := sorted(report["missing_keys"]):
             raise ConfigError(f"task.model: {self.name} lacks {len(missing)} weights, such as {missing[0]}.")
-        return model
+        if quantization is None:
+            return model
+        if getattr(model, "is_quantized", False):
+            try:
+                model = model.dequantize(torch.float32)
+            except NotImplementedError:
+                raise ConfigError(
+                    f"task.model: {self.name} is quantized with {quantization.get('quant_method')}, which "
+                    "transformers cannot undo. Train the model that it was made from."
+                ) from None
+        return model.float().requires_grad_()
 
     def skeleton(self) -> Any:
         """The model with its parameters on the meta device. Its buffers, which no file may hold, are real."""
@@ -81,59 +104,110 @@ class Pretrained:
             config = self._load("AutoConfig", "config")
             return _transformers().AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
-    def stored_weights(self, model: Any) -> dict[str, LazyTensor] | None:
-        """By the skeleton's names, tied ones once. None if only from_pretrained knows how to make them fit."""
-        paths = [path for path in self._weight_files if path.suffix == ".safetensors"]
-        if not paths or hasattr(model.config, "quantization_config") or is_converted(model):
-            return None
-        found = {}
-        for path in paths:
-            with self._explaining("weights"), safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118
-                    read = partial(read_tensor, path, name)
-                    found[name] = LazyTensor(
-                        torch.Size(file.get_slice(name).get_shape()), torch.float32, read
-                    )
-        names: defaultdict[Tensor, list[str]] = defaultdict(list)
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            names[tensor].append(name)
-        weights = {}
-        for tensor, own in names.items():
-            # A file may have been saved from the model without its head.
-            keys = (key for name in own for key in {name, name.removeprefix(f"{model.base_model_prefix}.")})
-            stored = [found[key] for key in keys if key in found]
-            if (
-                not stored
-                or stored[0].shape != tensor.shape
-                or any(not torch.equal(each.read(), stored[0].read()) for each in stored[1:])
-            ):
-                return None
-            weights[own[0]] = LazyTensor(
-                tensor.shape, tensor.dtype, partial(_converted, stored[0], tensor.dtype)
+    def is_text_part(self, model: Any) -> bool:
+        """Whether the causal model is only a part of the published one, which also has a vision tower, say."""
+        return type(model.config) is not type(self._whole_config)
+
+    def published(self) -> tuple[Any, dict[str, str]]:
+        """A skeleton of the class that the model is published as, and its names for the causal model's layers."""
+        if not self.is_text_part(model := self.skeleton()):
+            return model, {}
+        with torch.device("meta"):
+            whole = getattr(_transformers(), self._published_class())._from_config(
+                self._load("AutoConfig", "config")
             )
+        own, theirs = (Layout(each, self._stored).names for each in (model, whole))
+        return whole, {
+            own[key].rpartition(".")[0]: theirs[key].rpartition(".")[0] for key in own.keys() & theirs
+        }
+
+    def _published_class(self) -> str:
+        library, config = _transformers(), self._whole_config
+        if named := [each for each in config.architectures or () if hasattr(library, each)]:
+            return str(named[0])
+        return str(library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].__name__)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.skeleton(), self._stored)
+
+    def dequantized_tensors(self) -> Weights:
+        """Those of its files, as they would be without quantization. That takes the whole model in memory."""
+        if self._quantization is None:
+            return self._stored
+        is_part = self.is_text_part(self.skeleton())
+        tensors = as_saved(self.load_model(self._published_class()) if is_part else self.load_model())
+        # What no class reads, such as a layer that predicts further tokens, is of use only if it is not quantized.
+        layers = {key.rpartition(".")[0] for key in tensors}
+        unread = {
+            key: each
+            for key, each in self._stored.items()
+            if not any(key.rsplit(".", depth)[0] in layers for depth in (1, 2, 3))
+        }
+        return tensors | (unread if all(each.dtype in _PLAIN_TYPES for each in unread.values()) else {})
+
+    def weights(self, model: Any) -> dict[str, LazyTensor]:
+        """By all the skeleton's names."""
+        if (stored := self._stored_weights(model)) is not None:
+            return stored
+        loaded = self.load_model()
+        tensors = loaded.state_dict()
+        return {
+            name: one
+            for names in tied_names(loaded)
+            for one in [LazyTensor.of(tensors[names[0]])]
+            for name in names
+        }
+
+    def _stored_weights(self, model: Any) -> dict[str, LazyTensor] | None:
+        """None if only from_pretrained knows how to make the files fit."""
+        if self._quantization is not None:
+            return None
+        found, tensors, weights = self.layout.weights, model.state_dict(), {}
+        for names in tied_names(model):
+            stored = [found[name] for name in names if name in found]
+            if not stored or stored[0].shape != tensors[names[0]].shape or not are_equal(stored):
+                return None
+            weights |= dict.fromkeys(names, stored[0])
         return weights
 
     def deferred_model(self) -> Any:
         """Each parameter's values are read when the engine places it, where that is possible."""
         model = self.skeleton()
-        if (weights := self.stored_weights(model)) is None:
+        if self._must_export:
+            self._require_exportable()
+        if (weights := self._stored_weights(model)) is None:
             notices().facts["Loading"] = (
                 "whole on each rank, since only transformers can read this model's files"
             )
             return self.load_model()
-        tensors = model.state_dict(keep_vars=True)
-        for name, stored in weights.items():
-            if tensors[name].is_meta:
-                setattr(tensors[name], READ_VALUES, stored.read)
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_meta:
+                setattr(tensor, READ_VALUES, weights[name].read)
             else:
-                tensors[name].data.copy_(stored.read())
+                tensor.data.copy_(weights[name].read())
         return model
+
+    def _require_exportable(self) -> None:
+        if self._whole_config.is_encoder_decoder:
+            raise ConfigError(
+                f"task.model: {self.name} has an encoder, without which its decoder would be another model than "
+                "the one that an export loads as. hf_lm trains models that have only a decoder."
+            )
+        if Path(self.name, "adapter_config.json").exists():
+            raise ConfigError(
+                f"task.model: {self.name} holds a model and an adapter. Merge the two, or move the adapter away."
+            )
+        if self._quantization is None and (name := self.layout.irreversible()):
+            raise ConfigError(
+                f"task.model: transformers cannot write {name} back in the form that {self.name} has it in, so "
+                "the result could not be exported. Save the model with save_original_format=False, and train that."
+            )
 
     def checksum(self) -> str:
         """Of the weights' files and of the settings. It reads them all."""
-        settings = json.loads(self._file("config.json").read_bytes())  # type: ignore[union-attr]
         digest = hashlib.sha256(
-            repr(sorted(item for item in settings.items() if item[0] not in _INCIDENTAL)).encode()
+            repr(sorted(item for item in self.settings().items() if item[0] not in _INCIDENTAL)).encode()
         )
         for path in self._weight_files:
             with path.open("rb") as file:
@@ -144,6 +218,42 @@ class Pretrained:
         if self._file("generation_config.json") is None:
             return _transformers().GenerationConfig.from_model_config(self.config)
         return self._load("GenerationConfig", "generation config")
+
+    def files_like(self, patterns: Sequence[str]) -> list[Path]:
+        folder = self._file("config.json").parent  # type: ignore[union-attr]
+        if not Path(self.name).is_dir():
+            from huggingface_hub import snapshot_download
+
+            try:
+                # The cache's folder has the name of the commit.
+                snapshot_download(self.name, revision=folder.name, allow_patterns=list(patterns))
+            except OSError:
+                notices().note(
+                    f"The Hub cannot be reached: of the other files of {self.name}, the cache's are taken."
+                )
+        return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+    @cached_property
+    def _whole_config(self) -> Any:
+        return self._load("AutoConfig", "config")
+
+    @cached_property
+    def _quantization(self) -> dict[str, Any] | None:
+        parts = (self._whole_config, self.config)
+        return next(filter(None, (getattr(each, "quantization_config", None) for each in parts)), None)
+
+    @cached_property
+    def _stored(self) -> dict[str, LazyTensor]:
+        from transformers.modeling_utils import load_state_dict
+
+        tensors = {}
+        with self._explaining("weights"):
+            for path in self._weight_files:
+                if path.suffix == ".safetensors":
+                    tensors |= read_safetensors(path)
+                else:
+                    tensors |= {key: LazyTensor.of(each) for key, each in load_state_dict(path).items()}
+        return tensors
 
     @cached_property
     def _weight_files(self) -> list[Path]:
@@ -179,17 +289,6 @@ class Pretrained:
             reason = str(error).strip().partition("\n")[0]
             lead = "" if Path(self.name).is_dir() else ", which is not a folder, from the Hugging Face Hub"
             raise ConfigError(f"task.model: cannot load the {what} of {self.name}{lead}: {reason}") from None
-
-
-def is_converted(model: Any) -> bool:
-    """Whether its weights have other names or shapes on disk."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    return bool(get_model_conversion_mapping(model, add_legacy=False))
-
-
-def _converted(stored: LazyTensor, dtype: torch.dtype) -> Tensor:
-    return stored.read().to(dtype)
 
 
 def _transformers() -> Any:

@@ -1,0 +1,45 @@
+"""What a parameter is, which decides whether it decays and whether Muon updates it. Its shape alone does not say."""
+
+import re
+from enum import Enum, auto
+
+from torch import Tensor, nn
+
+
+class Kind(Enum):
+    # Multiplies activations: a linear layer's weight, a stack of those, or a convolution's filters.
+    MATRIX = auto()
+    # Rows that are looked up or used one by one: embeddings, and filters along one axis.
+    TABLE = auto()
+    # Acts on each channel alone: biases and gains, also those of many experts or heads in one tensor.
+    VECTOR = auto()
+
+
+_VECTOR = re.compile(r"(.*_)?(bias(es)?|b\d?|gains?|scales?|gamma|beta|alpha|norm|A_log|D)(_\w+)?|time_\w+")
+_TABLE = re.compile(r"(.*_)?(embed\w*|emb|pos|positions?|ape|table|tokens?)(_\w+)?")
+_NORM = re.compile(r"Norm(\dd)?(Gated)?$")
+
+
+def kind_of(module: nn.Module, name: str, parameter: Tensor) -> Kind:
+    """`name` is the parameter's own, in `module`."""
+    if parameter.dim() < 2 or (name == "weight" and _NORM.search(type(module).__name__)):
+        return Kind.VECTOR
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.Conv1d | nn.ConvTranspose1d):
+        return Kind.TABLE
+    if "weight" in name or name.endswith("proj"):
+        return Kind.MATRIX
+    if _VECTOR.fullmatch(name):
+        return Kind.VECTOR
+    if _TABLE.fullmatch(name):
+        return Kind.TABLE
+    return Kind.MATRIX if sum(size > 1 for size in parameter.shape) > 1 else Kind.VECTOR
+
+
+def kinds_in(model: nn.Module) -> dict[Tensor, Kind]:
+    """A tied parameter is a table if one of its uses is."""
+    kinds: dict[Tensor, Kind] = {}
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if kinds.get(parameter, Kind.MATRIX) is Kind.MATRIX:
+                kinds[parameter] = kind_of(module, name, parameter)
+    return kinds
