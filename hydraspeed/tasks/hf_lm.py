@@ -56,7 +56,7 @@ class FineTuning:
         for name, flag in (("pack", pack), ("from_scratch", from_scratch)):
             if not isinstance(flag, bool):
                 raise ConfigError(f"task.{name}: must be true or false, not {flag!r}.")
-        self._pretrained, self._pack = Pretrained(model, must_export=rules >= 2), pack
+        self._pretrained, self._pack = Pretrained(model, strict=rules >= 2), pack
         self._template = (
             None
             if chat_template is None
@@ -107,13 +107,14 @@ class FineTuning:
 
     def _tokens_to_train(self, model: nn.Module) -> list[int]:
         """Those that the data uses, going by samples from all over it, and that the base has not learnt."""
-        if self._rules < 2 or not (untrained := untrained_tokens(self._pretrained, model)):
+        if self._rules < 2:
             return []
         used: set[int] = set()
         for samples in self._data.sets("train").values():
-            for index in torch.linspace(0, len(samples) - 1, min(len(samples), 1000)).round().long().tolist():
-                used.update(token_ids(samples[min(index, len(samples) - 1)]).tolist())
-        return sorted(used & untrained)
+            count = min(len(samples), 2000)
+            for number in range(count):
+                used.update(token_ids(samples[number * len(samples) // count].numpy()).tolist())
+        return sorted(untrained_tokens(self._pretrained, model, used))
 
     def provenance(self) -> dict[str, Any]:
         return {
@@ -191,7 +192,7 @@ class FineTuning:
             )
             if not self._from_scratch:
                 copy_other_files(self._pretrained, template, out)
-            chats = provenance.get("has_conversations", template is not None)
-            save_generation_config(self._pretrained, template, chats, out)
+        chats = provenance.get("has_conversations", template is not None)
+        save_generation_config(self._pretrained, template, chats, out)
         save_tokenizer(self._pretrained, template, out)
         return target

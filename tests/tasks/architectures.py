@@ -16,7 +16,7 @@ SIZES = {
     r"(\w+_)?vocab_size\w*|\w+_group_vocab": 272,
     r"hidden_size(_global)?|d_model|n_embd|n_embed|embed_dim|emb_dim|embedding_(size|dim)|\w+_embedding_size": 32,
     r"(out|attention)_hidden_size|word_embed_proj_dim|lru_width|dim_model|projection_dim|output_channels": 32,
-    r"adapter_(in|out)_dim": 32,
+    r"adapter_(in_dim|out_dim|input_size|output_size)": 32,
     r"\w*(intermediate_size|ffn_dim|ffn_hidden_size|mlp_dim)\w*|d_inner|n_inner|dff|d_ff|dim_ff": 48,
     r"qk_head_dim|feed_forward_size": 16,
     r"\w*(head_dim|head_size|d_head|dim_head)|kv_channels|rotary_dim": 8,

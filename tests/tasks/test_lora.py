@@ -143,7 +143,7 @@ def test_a_whole_model_at_stage_3_with_a_template_of_the_users(ranks, tmp_path, 
         .ok()
         .output
     )
-    assert ("whole on each rank" in output) == (kind == "mixtral")
+    assert "whole on each rank" not in output
     (tmp_path / "own.jinja").unlink()
     assert "no LoRA adapter" in here("export", tmp_path / "run", tmp_path / "out", "--merge").output
     here("export", tmp_path / "run", tmp_path / "out").ok()

@@ -24,12 +24,12 @@ _OTHER_FILES = (
 
 
 def export_adapter(pretrained: Pretrained, adapter: Adapter, out: Path) -> Path:
-    """For the class that the base is published as, whose layers may have other names than those of its text part."""
+    """Under the names of the published class and of its text part. peft only warns of names that do not fit."""
     published, layers = pretrained.published()
     config, base = adapter.config_for(published, layers), Path(pretrained.name)
     config.base_model_name_or_path = str(base.absolute()) if base.is_dir() else pretrained.name
     config.inference_mode = True
-    write_safetensors(out / ADAPTER, adapter.tensors(layers))
+    write_safetensors(out / ADAPTER, adapter.tensors(layers) | adapter.tensors({}))
     config.save_pretrained(str(out))
     return out / ADAPTER
 
@@ -42,7 +42,12 @@ def export_model(pretrained: Pretrained, weights: Weights, out: Path, from_scrat
         name: each.shape for name, each in tensors.items()
     }:
         raise ConfigError(f"task.model: {pretrained.name} is no longer the model that this run began with.")
-    layout = Layout(model, as_saved(model) if from_scratch else pretrained.dequantized_tensors())
+    stored = {} if from_scratch else pretrained.dequantized_tensors()
+    if not stored and not from_scratch and pretrained.is_text_part(model):
+        raise ConfigError(
+            f"task.model: the weights of {pretrained.name} are gone, and the run has only its text part. Restore them."
+        )
+    layout = Layout(model, stored or as_saved(model))
     settings = model.config.to_diff_dict() if from_scratch else pretrained.settings()
     changes: dict[str, Any] = {"dtype": "float32", "torch_dtype": "float32"}
     files = layout.stored_form(weights)

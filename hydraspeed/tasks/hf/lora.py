@@ -48,17 +48,20 @@ class Lora:
             return [name for name, each in linear.items() if each is not model.get_output_embeddings()]
         return [name for name in linear if any(f".{name}".endswith(f".{each}") for each in self.targets)]
 
-    def config(self, model: Any, layers: list[str], tokens: Sequence[int]) -> Any:
-        """peft's, for a model that has no adapters yet."""
+    def config(self, models: list[Any], layers: list[str], tokens: Sequence[int]) -> Any:
+        """peft's, for models that have no adapters yet."""
         import peft
 
-        linear, names = linear_layers(model), [name for name, _ in model.named_modules()]
+        linear = {name: each for model in models for name, each in linear_layers(model).items()}
+        names = [name for model in models for name, _ in model.named_modules()]
+        parameters = [name for model in models for name, _ in model.named_parameters()]
+        tables = [name for model in models for name in token_tables(model)] if tokens else []
         modules, stacks = (
             [each for each in layers if each in linear],
             [each for each in layers if each not in linear],
         )
         # peft takes a bare down_proj to mean the stacked experts too.
-        short = short_names(modules, names, 2 if stacked_experts(model) and not self.by_name_alone else 1)
+        short = short_names(modules, names, 2 if stacked_experts(models[0]) and not self.by_name_alone else 1)
         if self.by_name_alone and any("." in each for each in short):
             short = sorted(modules)
         return peft.LoraConfig(
@@ -66,9 +69,9 @@ class Lora:
             r=self.rank,
             lora_alpha=self.alpha,  # type: ignore[arg-type]
             target_modules=short,
-            target_parameters=short_names(stacks, dict(model.named_parameters()), 2) or None,
+            target_parameters=short_names(stacks, parameters, 2) or None,
             trainable_token_indices=(
-                {name: list(tokens) for name in short_names(token_tables(model), names)} if tokens else None
+                {name: list(tokens) for name in short_names(tables, names)} if tokens else None
             ),
             fan_in_fan_out=not stacks and not any(isinstance(linear[name], nn.Linear) for name in modules),
         )
@@ -77,7 +80,7 @@ class Lora:
         """In place, so that the model keeps its class. All else is frozen."""
         import peft
 
-        config = self.config(model, self.layers(model), tokens)
+        config = self.config([model], self.layers(model), tokens)
         with warnings.catch_warnings():
             warnings.filterwarnings(
                 "ignore", "fan_in_fan_out is set|Model has `tie_word_embeddings|Unsupported layer"
@@ -142,8 +145,8 @@ class Adapter:
 
     def config_for(self, published: Any, layers: Mapping[str, str]) -> Any:
         """`layers` has the names that the causal model's have in `published`, where they differ."""
-        chosen = [_renamed(name, layers) for name in self._lora.layers(self._plain)]
-        return self._lora.config(published, chosen, self._tokens)
+        chosen = {each for name in self._lora.layers(self._plain) for each in (name, _renamed(name, layers))}
+        return self._lora.config([self._plain, published], sorted(chosen), self._tokens)
 
     def tensors(self, layers: Mapping[str, str]) -> dict[str, LazyTensor]:
         """As peft saves them."""

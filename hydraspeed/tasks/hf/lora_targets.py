@@ -171,21 +171,23 @@ def stored_table(pretrained: Pretrained, model: Any, layer: str) -> Tensor | Non
     return table.read() if table and table.shape == model.get_parameter(name).shape else None
 
 
-def untrained_tokens(pretrained: Pretrained, model: Any) -> set[int]:
+def untrained_tokens(pretrained: Pretrained, model: Any, among: set[int]) -> set[int]:
     """Special tokens whose rows are like others', or like their mean. No adapter before the head can single one out."""
     tokenizer, found = pretrained.tokenizer, set[int]()
     for table in (stored_table(pretrained, model, layer) for layer in token_tables(model)):
         if table is None:
             return set()
-        special = sorted(each for each in tokenizer.added_tokens_decoder if each < len(table))
-        usual = table[:: max(1, len(table) // 1000)].float()
-        rows = table[[*special, *range(len(tokenizer), len(table))][:8192]].float()
+        added = {each for each in tokenizer.added_tokens_decoder if each < len(table)}
+        special = sorted(added & among)
+        spread = range(0, len(table), max(1, len(table) // 1000))
+        others = {*added, *spread, *range(len(tokenizer), len(table))[:1000]}
+        usual, rows = table[list(spread)].float(), table[special].float()
         mean = usual.mean(dim=0)
         near = _ALIKE * (usual - mean).norm(dim=1).median()
-        twins = (torch.cdist(rows - mean, rows - mean) < near).sum(dim=1) > 1
+        twins = (torch.cdist(rows - mean, table[sorted(others)].float() - mean) < near).sum(dim=1) > 1
         # A row of zeros is the padding's.
         averaged = ((rows - mean).norm(dim=1) < near) & rows.any(dim=1)
         found |= {
-            token for token, is_alike in zip(special, (twins | averaged).tolist(), strict=False) if is_alike
+            token for token, is_alike in zip(special, (twins | averaged).tolist(), strict=True) if is_alike
         }
     return found

@@ -30,8 +30,8 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 class Pretrained:
     """Creating it reaches for neither transformers nor the network."""
 
-    def __init__(self, name: str, must_export: bool = True) -> None:
-        """`must_export` refuses a model whose export could not be right, before it is trained."""
+    def __init__(self, name: str, strict: bool = True) -> None:
+        """`strict` refuses a model whose training or export could not be right. A stored run may go on with one."""
         if importlib.util.find_spec("transformers") is None:
             raise ConfigError("task=hf_lm needs transformers. Install it with: pip install 'hydraspeed[hf]'")
         if not isinstance(name, str) or not name:
@@ -41,7 +41,7 @@ class Pretrained:
             raise ConfigError(f"task.model: {folder} holds no config.json. save_pretrained() writes one.")
         if not folder.is_dir() and (folder.exists() or not _HUB_NAME.fullmatch(name)):
             raise ConfigError(f"task.model: {name} is neither a folder nor a name such as owner/model.")
-        self.name, self._must_export = str(folder), must_export
+        self.name, self._strict = str(folder), strict
 
     @cached_property
     def config(self) -> Any:
@@ -49,7 +49,10 @@ class Pretrained:
         config, library = self._whole_config, _transformers()
         kind = type(config)
         # BERT and its kin load as causal models, and then see the very tokens that they are to predict.
-        looks_ahead = kind in library.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+        looks_ahead = kind in library.MODEL_FOR_MASKED_LM_MAPPING and not any(
+            getattr(config, flag, False) for flag in ("is_decoder", "causal")
+        )
+        looks_ahead |= self._strict and _looks_ahead(config.get_text_config())
         if looks_ahead or kind not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ConfigError(f"task.model: {self.name} is a {config.model_type} model, which is not causal.")
         return config.get_text_config()
@@ -174,7 +177,7 @@ class Pretrained:
     def deferred_model(self) -> Any:
         """Each parameter's values are read when the engine places it, where that is possible."""
         model = self.skeleton()
-        if self._must_export:
+        if self._strict:
             self._require_exportable()
         if (weights := self._stored_weights(model)) is None:
             notices().facts["Loading"] = (
@@ -289,6 +292,15 @@ class Pretrained:
             reason = str(error).strip().partition("\n")[0]
             lead = "" if Path(self.name).is_dir() else ", which is not a folder, from the Hugging Face Hub"
             raise ConfigError(f"task.model: cannot load the {what} of {self.name}{lead}: {reason}") from None
+
+
+def _looks_ahead(config: Any) -> bool:
+    """Whether a token's logits depend on later ones, as in a decoder that was made into an embedding model."""
+    return (
+        config.model_type in ("cpmant", "prophetnet", "xlnet")
+        or getattr(config, "use_bidirectional_attention", None) in (True, "all")
+        or getattr(config, "is_causal", True) is False
+    )
 
 
 def _transformers() -> Any:
