@@ -12,4 +12,4 @@ from_scratch: false  # take only the architecture and the tokenizer of task.mode
 lora:
   rank: null  # train adapters of this rank, and freeze the rest; null: train every weight
   alpha: null  # the adapters are scaled by alpha / rank; null: twice the rank
-  targets: null  # the layers that get one, such as [q_proj,v_proj]; null: every linear layer but the head
+  targets: null  # the layers that get one, such as [q_proj,v_proj]; null: the linear layers and experts that work on text, but the head

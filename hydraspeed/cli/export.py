@@ -68,7 +68,7 @@ def _write(checkpoint: "Checkpoint", folder: "ExportFolder", merge: bool) -> str
     is_plain = not merge and not provenance.get("base")
     try:
         with _in_the_task():
-            task = _exporting_task(checkpoint.folder)
+            task = _exporting_task(checkpoint.folder, provenance.get("has_export"))
         if task and task.pretrained:
             task.pretrained.check_export(provenance, merge)
             with folder.staging() as new, _in_the_task():
@@ -133,12 +133,17 @@ def _weights_in(checkpoint: "Checkpoint") -> "dict[str, LazyTensor]":
     return weights | {name: weights[source] for name, source in aliases.items()}
 
 
-def _exporting_task(checkpoint: Path) -> "Task | None":
-    """The run's task, if it may have an export() method. Other tasks are not built, so they need no data."""
+def _exporting_task(checkpoint: Path, had_export: bool | None) -> "Task | None":
+    """The run's task, if it may have an export() method. Other tasks are not built, so they need no data.
+
+    `had_export` is None for checkpoints of earlier releases.
+    """
     from hydraspeed.tasks.protocol import Task
 
     run = checkpoint.resolve().parent.parent
     if not (run / RECORD).is_file():
+        if had_export:
+            raise ConfigError(f"{checkpoint} is outside its run's folder, whose config the task's export needs.")
         return None
     try:
         node = restore(read_config(run), run)["task"]
@@ -148,6 +153,8 @@ def _exporting_task(checkpoint: Path) -> "Task | None":
         if not isinstance(maker, type):
             return Task(node)  # What a function returns shows only when it is called.
     except (ConfigError, OSError, KeyError, TypeError) as error:
+        if had_export:
+            raise ConfigError(str(error)) from None
         complain(f"Warning: cannot tell whether the task has an export of its own: {error}", "yellow")
         return None
     if not callable(getattr(maker, "export", None)):

@@ -39,6 +39,7 @@ Common keys
 Flags
   --cfg job           print every key with its value, and stop
   --multirun, -m      run each combination of values such as optim.lr=1e-3,3e-4
+  --merge, --force    for export: merge a LoRA adapter into its base; replace another model in OUT
   --config-dir DIR    add your own options to the groups
   --version           print the version
   --hydra-help        Hydra's other flags, and shell completion"""

@@ -94,14 +94,11 @@ class FineTuning:
             tokens = self._tokens_to_train(model)
             self._lora.add_to(model, self._pretrained, tokens, seed)
             trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
-            notices().facts["LoRA"] = (
-                f"rank {self._lora.rank}, alpha {self._lora.alpha:g}: {trained:,} parameters are trained"
-            )
+            fact = f"rank {self._lora.rank}, alpha {self._lora.alpha:g}: {trained:,} parameters are trained"
             if tokens:
                 shown = " ".join(self._pretrained.tokenizer.convert_ids_to_tokens(tokens[:8]))
-                notices().facts["LoRA"] += (
-                    f"\nwith the embeddings of {len(tokens)} tokens that the base has not learnt: {shown}"
-                )
+                fact += f"\nwith the embeddings of {len(tokens)} tokens that the base has not learnt: {shown}"
+            notices().facts["LoRA"] = fact
         trainable: nn.Module = model.train()
         return trainable
 

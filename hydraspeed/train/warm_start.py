@@ -82,9 +82,19 @@ def _load_what_fits(source: WeightSource, engine: Engine, rank: Rank, omits_froz
             f"init.path: {source.folder} holds weights of the frozen base, which a LoRA run's checkpoints would not "
             "keep. Export that model, and name it as task.model."
         )
+    if source.values["left_out"] and (lost := [name for name in (*extra, *misshapen) if _is_adapter(name)]):
+        raise ConfigError(
+            f"init.path: this run has no place for {lost[0]}, so it would not start from the model in {source.folder}. "
+            "Export that one with --merge, and name it as task.model."
+        )
     if details:
         rank.events.warn(f"init.path: {source.folder} and the model differ.{details}")
     Checkpointer(engine).load_weights(source, strict=False, skipped=misshapen)
+
+
+def _is_adapter(name: str) -> bool:
+    """LoRA's weights, or the mark of the tokens whose rows were trained with them."""
+    return ".lora_" in name or name.startswith("trained_tokens_")
 
 
 def _load_all(checkpoint: Checkpoint, engine: Engine) -> None:

@@ -99,7 +99,7 @@ class Workload:
         """Every rank reads this."""
         task = self.task.pretrained
         own = self.world.raise_on_all(lambda: task.provenance() if task and self.world.rank == 0 else {})
-        return self.world.broadcast_object(own)
+        return self.world.broadcast_object(own | {"has_export": self.task.has("export")})
 
     @property
     def omits_frozen_weights(self) -> bool:

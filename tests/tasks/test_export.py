@@ -86,6 +86,18 @@ def test_the_weights_are_always_written(run_with, tmp_path, changes, status, mes
     assert "tokens.weight" in load_file(tmp_path / "out" / "model.safetensors")
 
 
+def test_a_tasks_export_is_not_passed_over_in_silence(run_with, tmp_path):
+    words = ["task._target_=exporting.Own", "task.layers=1", "task.width=8", "task.context=8", "launch=debug"]
+    here(*words, "trainer.steps=1", "trainer.eval_samples=0", f"output_dir={tmp_path}/own").ok()
+    config = tmp_path / "own" / "config.yaml"
+    config.write_text(config.read_text().replace("exporting.Own", "gone.Own"))
+    moved = shutil.copytree(next((tmp_path / "own" / "checkpoints").glob("step-*")), tmp_path / "a/b/moved")
+    for source in (tmp_path / "own", moved):
+        outcome = here("export", source, out := tmp_path / "out" / source.name)
+        assert outcome.status == 2 and "The task's export failed" in outcome.output
+        assert names_in(out) == ["model.safetensors"]
+
+
 def test_an_earlier_export_is_replaced_whole_and_the_users_files_stay(trained, run_with, tmp_path):
     here("export", run_with(_target_="exporting.Nested", path=None), tmp_path / "first").ok()
     out = shutil.copytree(tmp_path / "first", tmp_path / "out")

@@ -120,3 +120,13 @@ def test_experts_get_adapters_but_not_in_a_stored_run(tmp_path, options, count):
 def test_a_target_that_could_not_learn_is_refused(tmp_path, kind, target, message):
     with pytest.raises(ConfigError, match=message):
         trained_in(save(tmp_path, kind), [target])
+
+
+@pytest.mark.slow
+def test_a_start_that_would_lose_part_of_an_adapter_is_refused(ranks, tmp_path):
+    base, texts = save(tmp_path, "llama", alike), write_lines(tmp_path / "texts.jsonl", [{"text": "a"}] * 5)
+    on(ranks(1), *command(base, tmp_path / "first", *LORA, steps=1)).ok()
+    for change in ("task.lora.targets=[q_proj]", f"task.path={texts}"):
+        words = command(base, tmp_path / "next", *LORA, f"init.path={tmp_path / 'first'}")
+        outcome = on(ranks(1), *(each for each in words if each.split("=")[0] != change.split("=")[0]), change)
+        assert (outcome.status, "has no place for" in outcome.output) == (2, True), outcome.output

@@ -55,7 +55,8 @@ class Lora:
         linear = {name: each for model in models for name, each in linear_layers(model).items()}
         names = [name for model in models for name, _ in model.named_modules()]
         parameters = [name for model in models for name, _ in model.named_parameters()]
-        tables = [name for model in models for name in token_tables(model)] if tokens else []
+        # A head with an adapter can tell its rows apart by that.
+        tables = {name for model in models for name in token_tables(model)} - {*layers}
         modules, stacks = (
             [each for each in layers if each in linear],
             [each for each in layers if each not in linear],
@@ -97,9 +98,8 @@ class Lora:
 
     def add_to(self, model: Any, pretrained: Pretrained, tokens: Sequence[int], seed: int) -> None:
         """With peft's own first values, which it loses where the base is on the meta device."""
-        tables = (
-            {name: stored_table(pretrained, model, name) for name in token_tables(model)} if tokens else {}
-        )
+        names = {*token_tables(model)} - {*self.layers(model)} if tokens else set()
+        tables = {name: stored_table(pretrained, model, name) for name in names}
         self.inject(model, tokens)
         generator = torch.Generator().manual_seed(seed)
         for name, module in model.named_modules():

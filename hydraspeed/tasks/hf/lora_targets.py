@@ -157,9 +157,8 @@ def _ends(name: str) -> list[str]:
 
 def token_tables(model: Any) -> list[str]:
     """The names of the embeddings and of the head, or of just the former if the two are tied."""
-    layers = {
-        each.weight: each for each in (model.get_output_embeddings(), model.get_input_embeddings()) if each
-    }
+    both = (model.get_output_embeddings(), model.get_input_embeddings())
+    layers = {each.weight: each for each in both if isinstance(each, nn.Linear | nn.Embedding)}
     return [name for name, each in model.named_modules() if each in layers.values()]
 
 
