@@ -15,14 +15,15 @@ class Kind(Enum):
     VECTOR = auto()
 
 
-_VECTOR = re.compile(r"(.*_)?(bias(es)?|b\d?|gains?|scales?|gamma|beta|alpha|norm|A_log|D)(_\w+)?|time_\w+")
+_VECTOR = re.compile(r".*bias.*|(.*_)?(b\d?|gains?|scales?|gamma|beta|alpha|norm|A_log|D)(_\w+)?|time_\w+")
 _TABLE = re.compile(r"(.*_)?(embed\w*|emb|pos|positions?|ape|table|tokens?)(_\w+)?")
-_NORM = re.compile(r"Norm(\dd)?(Gated)?$")
+# Of the names of a module's classes, and the parameter's own.
+_GAIN = re.compile(r"Norm(\dd)?(Gated)?\.weight$|[._](norm|ln)\d?_weights?$")
 
 
 def kind_of(module: nn.Module, name: str, parameter: Tensor) -> Kind:
     """`name` is the parameter's own, in `module`."""
-    if parameter.dim() < 2 or (name == "weight" and _NORM.search(type(module).__name__)):
+    if parameter.dim() < 2 or any(_GAIN.search(f"{each.__name__}.{name}") for each in type(module).__mro__):
         return Kind.VECTOR
     if isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.Conv1d | nn.ConvTranspose1d):
         return Kind.TABLE
@@ -38,8 +39,9 @@ def kind_of(module: nn.Module, name: str, parameter: Tensor) -> Kind:
 def kinds_in(model: nn.Module) -> dict[Tensor, Kind]:
     """A tied parameter is a table if one of its uses is."""
     kinds: dict[Tensor, Kind] = {}
-    for module in model.modules():
-        for name, parameter in module.named_parameters(recurse=False):
+    for path, module in model.named_modules():
+        for key, parameter in module.named_parameters(recurse=False):
+            name = path.rpartition(".")[2] if isinstance(module, nn.ParameterList) else key
             if kinds.get(parameter, Kind.MATRIX) is Kind.MATRIX:
                 kinds[parameter] = kind_of(module, name, parameter)
     return kinds
