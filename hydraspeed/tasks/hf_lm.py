@@ -13,15 +13,16 @@ from hydraspeed.tasks.hf import router
 from hydraspeed.tasks.hf.chat import token_ids
 from hydraspeed.tasks.hf.data import VAL_FRACTION, Data, sources_of
 from hydraspeed.tasks.hf.export import (
-    Weights,
+    copy_other_files,
     export_adapter,
     export_model,
-    require_room,
     save_generation_config,
     save_tokenizer,
 )
 from hydraspeed.tasks.hf.fresh import fresh_model
-from hydraspeed.tasks.hf.lora import lora_of
+from hydraspeed.tasks.hf.layout import Weights
+from hydraspeed.tasks.hf.lora import Adapter, lora_of
+from hydraspeed.tasks.hf.lora_targets import untrained_tokens
 from hydraspeed.tasks.hf.packing import packed
 from hydraspeed.tasks.hf.passes import Batch, Passes, collate
 from hydraspeed.tasks.hf.pretrained import Pretrained
@@ -58,18 +59,18 @@ class FineTuning:
         for name, flag in (("pack", pack), ("from_scratch", from_scratch)):
             if not isinstance(flag, bool):
                 raise ConfigError(f"task.{name}: must be true or false, not {flag!r}.")
-        self._pretrained, self._pack = Pretrained(model), pack
+        self._pretrained, self._pack = Pretrained(model, strict=rules >= 2), pack
         self._template = (
             None
             if chat_template is None
             else read_text(Path(str(chat_template)).expanduser(), "task.chat_template")
         )
-        self._lora = lora_of(lora)
+        self._lora = lora_of(lora, by_name_alone=rules < 2)
         if from_scratch and self._lora is not None:
             raise ConfigError(
                 "task.from_scratch has no trained weights for task.lora to adapt. Leave one of the two out."
             )
-        self._from_scratch = from_scratch
+        self._from_scratch, self._rules = from_scratch, rules
         self._passes = Passes()
         self.starts_pretrained = not from_scratch
         if router_loss is not None and not (
@@ -97,14 +98,28 @@ class FineTuning:
         # With tuples, a model's own head cannot read its base's output.
         model.config.return_dict = model.config.get_text_config().return_dict = True
         if self._lora is not None:
-            self._lora.add_to(model, seed)
+            tokens = self._tokens_to_train(model)
+            self._lora.add_to(model, self._pretrained, tokens, seed)
             trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
-            notices().facts["LoRA"] = (
-                f"rank {self._lora.rank}, alpha {self._lora.alpha:g}: {trained:,} parameters are trained"
-            )
+            fact = f"rank {self._lora.rank}, alpha {self._lora.alpha:g}: {trained:,} parameters are trained"
+            if tokens:
+                shown = " ".join(self._pretrained.tokenizer.convert_ids_to_tokens(tokens[:8]))
+                fact += f"\nwith the embeddings of {len(tokens)} tokens that the base has not learnt: {shown}"
+            notices().facts["LoRA"] = fact
         self._balance(model)
         trainable: nn.Module = model.train()
         return trainable
+
+    def _tokens_to_train(self, model: nn.Module) -> list[int]:
+        """Those that the data uses, going by samples from all over it, and that the base has not learnt."""
+        if self._rules < 2:
+            return []
+        used: set[int] = set()
+        for samples in self._data.sets("train").values():
+            count = min(len(samples), 2000)
+            for number in range(count):
+                used.update(token_ids(samples[number * len(samples) // count].numpy()).tolist())
+        return sorted(untrained_tokens(self._pretrained, model, used))
 
     def _balance(self, model: Any) -> None:
         if router.has_experts(model):
@@ -152,13 +167,9 @@ class FineTuning:
         return {"lm": batch.target_count}
 
     def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
-        groups = decay_matrices_only(model)
-        if self._lora is None:
-            return groups
-        return [
-            group | {"params": [each for each in group["params"] if each.requires_grad]}
-            for group in groups[:1]
-        ]
+        if self._lora is not None:
+            return [{"params": [each for each in model.parameters() if each.requires_grad]}]
+        return decay_matrices_only(model, by_shape=self._rules < 2)
 
     def sample(self, model: nn.Module) -> str:
         device, tokenizer = next(model.parameters()).device, self._pretrained.tokenizer
@@ -178,15 +189,14 @@ class FineTuning:
         return str(tokenizer.decode(tokens[-160:]))
 
     def export(self, weights: dict[str, Tensor], out: Path) -> None:
-        lazy = {name: LazyTensor(each.shape, each.dtype, each.detach) for name, each in weights.items()}
+        lazy = {name: LazyTensor.of(each) for name, each in weights.items()}
         self.export_lazily(lazy, {"chat_template": self._template}, out, merge=False)
 
-    def check_export(self, provenance: dict[str, Any], out: Path, merge: bool) -> None:
+    def check_export(self, provenance: dict[str, Any], merge: bool) -> None:
         if merge and self._lora is None:
             raise ConfigError(
                 "--merge: this run has no LoRA adapter. Without the flag, it exports a whole model."
             )
-        require_room(self._pretrained, out, self._lora is not None and not merge, self._lora is not None)
         if self._lora is not None and provenance.get("base") != self._pretrained.checksum():
             raise ConfigError(
                 f"task.model: {self._pretrained.name} has changed since the adapter was trained on it."
@@ -194,11 +204,16 @@ class FineTuning:
 
     def export_lazily(self, weights: Weights, provenance: dict[str, Any], out: Path, merge: bool) -> Path:
         template = provenance.get("chat_template")
-        if self._lora is not None and not merge:
-            target = export_adapter(self._pretrained, self._lora, weights, out)
+        adapter = self._lora and Adapter(self._lora, self._pretrained, weights)
+        if adapter and not merge:
+            target = export_adapter(self._pretrained, adapter, out)
         else:
-            target = export_model(self._pretrained, self._lora, weights, out)
-            chats = provenance.get("has_conversations", template is not None)
-            save_generation_config(self._pretrained, template, chats, out)
+            target = export_model(
+                self._pretrained, adapter.merged() if adapter else weights, out, self._from_scratch
+            )
+            if not self._from_scratch:
+                copy_other_files(self._pretrained, template, out)
+        chats = provenance.get("has_conversations", template is not None)
+        save_generation_config(self._pretrained, template, chats, out)
         save_tokenizer(self._pretrained, template, out)
         return target
