@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from tests.commands import ROOT, TOY, here, on, run
 from tests.experiments import Classifier, Contrastive, command, tower
-from tests.train.test_preflight import Means, NoisySums
 
 LM = ["task.layers=1", "task.width=16", "task.context=8", "task.dropout=0.2", "batch.size=6"]
 TASKS = {
@@ -47,6 +46,16 @@ def test_no_false_alarm(ranks, task, way):
 
     output = ranks(2).run(work)[0].ok().output
     assert "Verified" in output and "Warning" not in output
+
+
+class Means(Classifier):
+    def losses(self, model, batch):
+        return {"label": functional.cross_entropy(model(batch[0]), batch[1])}
+
+
+class NoisySums(Classifier):
+    def losses(self, model, batch):
+        return {"noise": (model(batch[0]) - 3 * torch.randn(len(batch[0]), 3)).square().sum()}
 
 
 class WithBatchNorm(Classifier):
@@ -91,7 +100,6 @@ class Forgetful(torch.optim.SGD):
     [
         (1, Means, "batch.mbs=3", ["gradient of 0.weight", "by batch.mbs=3. ", "a mean in place of a sum"]),
         (2, Means, "precision=bf16 comm=int8", ["by the 2 ranks", "a mean in place of a sum"]),
-        (2, WithBatchNorm, "zero.stage=3", ["by the 2 ranks", "BatchNorm"]),
         (2, CountsBatches, "batch.gas=2", ["batch.mbs=3, and also", "counts do not add up"]),
         (1, InBatchNegatives, "batch.gas=2", ["in-batch negatives"]),
         (2, RoundsBadly, "precision=bf16 half_weights=true zero.stage=1", ["The cause is half_weights"]),
@@ -102,6 +110,11 @@ def test_a_fault_is_found_and_named(ranks, tmp_path, size, task, words, expected
     outcome = on(ranks(size), "verify", *command(task, tmp_path / "run", *words.split()))
     assert outcome.status == 1, outcome.output
     assert [each for each in expected if each not in outcome.output] == [], outcome.output
+
+
+def test_batch_norm_agrees_over_ranks_and_in_groups(ranks, tmp_path):
+    for words in ("zero.stage=3", "batch.group_size=3"):
+        on(ranks(2), "verify", *command(WithBatchNorm, tmp_path, words, "batch.size=12")).ok()
 
 
 def test_a_tasks_own_noise_is_no_fault(ranks, tmp_path):

@@ -107,7 +107,7 @@ class Trial:
         """What a long run does now and then, and a trial otherwise would not."""
         stepper, _ = self._warm_up(engine)
         checkpointer = Checkpointer(engine)  # Holds its copy to the end, as a run's does.
-        checkpointer.rehearse_save(self._workload.omits_frozen_weights)
+        checkpointer.rehearse_save(self._workload.omits_frozen_weights or self._workload.rebuildable)
         engine.exchange.start_audit()
         stepper.metrics(self._step(stepper, logged=True))
         engine.exchange.finish_audit()

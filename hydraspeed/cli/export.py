@@ -63,7 +63,10 @@ def _in_the_task() -> Iterator[None]:
 
 def _write(checkpoint: "Checkpoint", folder: "ExportFolder", merge: bool) -> str:
     """Returns the name of the file that has the weights."""
-    weights, provenance = _weights_in(checkpoint), TrainerState.of(checkpoint).provenance
+    weights, provenance = (
+        _rebuilt(checkpoint) | _weights_in(checkpoint),
+        TrainerState.of(checkpoint).provenance,
+    )
     # An adapter's tensors alone, under a model's name, would pass for one.
     is_plain = not merge and not provenance.get("base")
     try:
@@ -133,6 +136,25 @@ def _weights_in(checkpoint: "Checkpoint") -> "dict[str, LazyTensor]":
     return weights | {name: weights[source] for name, source in aliases.items()}
 
 
+def _rebuilt(checkpoint: "Checkpoint") -> "dict[str, LazyTensor]":
+    """The frozen weights that it has left out, from the task as its run built it."""
+    if not (left_out := TrainerState.of(checkpoint).rebuilt):
+        return {}
+    from hydraspeed.tasks.tensor_files import LazyTensor
+    from hydraspeed.train.rebuilt import build_again
+
+    run = checkpoint.folder.resolve().parent.parent
+    try:
+        config = restore(read_config(run), run)
+        weights = build_again(config["task"], config["seed"], left_out)
+    except (ConfigError, OSError, KeyError) as error:
+        raise ConfigError(
+            f"{checkpoint.folder} leaves out the frozen weights that its run's task builds, and they cannot be had: "
+            f"{error}"
+        ) from None
+    return {name: LazyTensor(each.shape, each.dtype, each.detach) for name, each in weights.items()}
+
+
 def _exporting_task(checkpoint: Path, had_export: bool | None) -> "Task | None":
     """The run's task, if it may have an export() method. Other tasks are not built, so they need no data.
 
@@ -143,7 +165,9 @@ def _exporting_task(checkpoint: Path, had_export: bool | None) -> "Task | None":
     run = checkpoint.resolve().parent.parent
     if not (run / RECORD).is_file():
         if had_export:
-            raise ConfigError(f"{checkpoint} is outside its run's folder, whose config the task's export needs.")
+            raise ConfigError(
+                f"{checkpoint} is outside its run's folder, whose config the task's export needs."
+            )
         return None
     try:
         node = restore(read_config(run), run)["task"]

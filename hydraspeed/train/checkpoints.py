@@ -12,9 +12,11 @@ from hydraspeed.engine.checkpoint.shared_folder import require_shared
 from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import CheckpointError, ConfigError
 from hydraspeed.launch.rank import Rank
+from hydraspeed.train.rebuilt import Unchanged
 from hydraspeed.train.saved import newest_whole, saved_steps
 from hydraspeed.train.state import TrainerState
 from hydraspeed.train.switches import Switches
+from hydraspeed.train.workload import Workload
 
 
 def _tag(step: int) -> str:
@@ -22,12 +24,14 @@ def _tag(step: int) -> str:
 
 
 class Checkpoints:
-    def __init__(self, run: Path, keep: int | None, engine: Engine, rank: Rank, skip_frozen: bool) -> None:
+    def __init__(self, run: Path, keep: int | None, engine: Engine, rank: Rank, workload: Workload) -> None:
         self._checkpointer = Checkpointer(engine)
         self._run = run
         self._keep = keep
         self._switches = Switches(engine.model)
-        self._skip_frozen = skip_frozen
+        self._omits_all_frozen = workload.omits_frozen_weights
+        frozen = {name: workload.as_built[name] for name in workload.rebuildable}
+        self._unchanged = Unchanged(engine, frozen, workload.build_spare_model)
         self._engine = engine
         self._rank = rank
         self._pending = False
@@ -63,8 +67,10 @@ class Checkpoints:
         self._settle()
         self._next_best_step = self._engine.steps if is_best else self.best_step
         state = replace(state, best_checkpoint=self._next_best_step, switches=self._switches.changes())
+        state.rebuilt = dict(self._unchanged.left_out())
+        skipped = self._omits_all_frozen or state.rebuilt
         folder = self._run / "checkpoints" / _tag(self._engine.steps)
-        self._checkpointer.start_save(folder, {}, skip_frozen=self._skip_frozen, trainer_state=vars(state))
+        self._checkpointer.start_save(folder, {}, skip_frozen=skipped, trainer_state=vars(state))
         self._pending = True
 
     def save_last(self, state: TrainerState, is_best: bool) -> None:

@@ -21,6 +21,8 @@ class TrainerState:
     tokens: float | None = None
     tokens_origin: str = "0"
     provenance: dict[str, Any] = field(default_factory=dict)
+    # The frozen weights that an own task's checkpoint leaves out: see rebuilt.py.
+    rebuilt: dict[str, Any] = field(default_factory=dict)
     # Of the task's `run`.
     run_state: bytes | None = None
     steps_and_epoch: tuple[int, int] = (0, 0)

@@ -13,6 +13,7 @@ from hydraspeed.config.schema import Settings
 from hydraspeed.config.target import build
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.model.blocks import compile_blocks, find_blocks, recompute
+from hydraspeed.engine.model.rewind import Rewind
 from hydraspeed.engine.optim.kernels import fuse
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.rank import Rank
@@ -21,9 +22,10 @@ from hydraspeed.tasks.notices import Notices
 from hydraspeed.tasks.protocol import Dataset, Task
 from hydraspeed.train import batch_norm
 from hydraspeed.train.batches import Batches
-from hydraspeed.train.folder import stored_pass_size
+from hydraspeed.train.folder import has_results, stored_pass_size
 from hydraspeed.train.order import Sample
 from hydraspeed.train.randomness import seed_everything
+from hydraspeed.train.rebuilt import fingerprints, require_the_same, worth_leaving_out
 from hydraspeed.train.schedule import with_rates
 from hydraspeed.train.signature import Described, Signature, changes_in, compare, describe_sets, signature_of
 from hydraspeed.train.state import TrainerState
@@ -51,6 +53,9 @@ class Workload:
         self.lengths = {name: len(each) for name, each in training.items()}
         self.split = split
         self.is_cleared_for_tuning = False
+        # Once an engine is built: the frozen weights that a checkpoint may leave out, and weights' fingerprints.
+        self.rebuildable: list[str] = []
+        self.as_built: dict[str, list[int]] = {}
         self.scored = {
             name: Batches(self.task, {name: each}, self._seed, split) for name, each in scored.items()
         }
@@ -85,6 +90,14 @@ class Workload:
     @cached_property
     def model(self) -> nn.Module:
         """The untrained model that the next engine will get."""
+        return self._build_model()
+
+    def build_spare_model(self) -> nn.Module:
+        """Beside the one that is trained, of which the task goes on to know."""
+        with self.task.leaving_no_trace(), Rewind(nn.Module()):
+            return self._build_model()
+
+    def _build_model(self) -> nn.Module:
         seed_everything(self._seed, self.world.device)
         with self.notices.listening():
             return self.task.build_model()
@@ -118,7 +131,9 @@ class Workload:
         return bool(self.provenance.get("base"))
 
     def require_same_base(self, state: TrainerState) -> None:
-        """As a checkpoint with this state was trained on, if it omits that."""
+        """As a checkpoint with this state was trained on, if it omits that. An engine has to be built first."""
+        advice = "Restore what it loads. To start another model from that run, name its export."
+        require_the_same(state.rebuilt, self.as_built, advice)
         if (then := state.provenance.get("base")) and then != self.provenance.get("base"):
             raise ConfigError(
                 "task.model: the base model has changed since this adapter was trained on it, and the checkpoint "
@@ -162,6 +177,13 @@ class Workload:
     def build_engine(self, settings: Settings) -> Engine:
         model = self.model
         self.forget_model()
+        # An object that was given to fit() may hold its model, and cannot always be had again.
+        if not self.task.pretrained and settings.given_task is None:
+            self.rebuildable = worth_leaving_out(model)
+        # A checkpoint may have left out what is not frozen now.
+        loads = settings.init.path or has_results(Path(settings.output_dir))
+        found = fingerprints(model, None if loads and not self.task.pretrained else self.rebuildable)
+        self.rebuildable, self.as_built = self.world.broadcast_object((self.rebuildable, found))
         blocks = self.task.blocks(model)
         batch_norm.watch(model)
         if settings.compile:

@@ -73,13 +73,17 @@ def _shrunk(config, own):
     values, layers = {}, getattr(config, "num_hidden_layers", None)
     for name, value in config.to_dict().items():
         size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, name)), None)
-        if name in config.sub_configs and isinstance(part := getattr(config, name), transformers.PreTrainedConfig):
+        if name in config.sub_configs and isinstance(
+            part := getattr(config, name), transformers.PreTrainedConfig
+        ):
             values[name] = _shrunk(part, own if name == "text_config" else {})
             values[name]["model_type"] = part.model_type
         elif isinstance(value, list) and len(value) == layers:
             other = next((each for each in value if each != value[0]), value[0])
             values[name] = [value[0], other] if size is None else [size] * LAYERS
-        elif size is not None and value != size and (type(value) in (int, float) or name.endswith("token_id")):
+        elif (
+            size is not None and value != size and (type(value) in (int, float) or name.endswith("token_id"))
+        ):
             values[name] = size
         elif name == "is_decoder":
             values[name] = True

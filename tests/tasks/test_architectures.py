@@ -28,7 +28,8 @@ def loss_of(model):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("how", ["full", "lora"])
 @pytest.mark.parametrize(
-    "kind", [pytest.param(each, marks=pytest.mark.slow if each in IN_CI else pytest.mark.full) for each in KINDS]
+    "kind",
+    [pytest.param(each, marks=pytest.mark.slow if each in IN_CI else pytest.mark.full) for each in KINDS],
 )
 def test_an_export_has_the_runs_loss(ranks, tmp_path, kind, how):
     if kind in NOT_BUILT:

@@ -9,7 +9,13 @@ from hydraspeed.engine.checkpoint.optimizer_state import restore_optimizer
 from hydraspeed.engine.checkpoint.randomness import restore_randomness
 from hydraspeed.engine.checkpoint.reader import Checkpoint
 from hydraspeed.engine.checkpoint.saver import Saver
-from hydraspeed.engine.checkpoint.state import WeightSource, capture, restore_average, restore_weights
+from hydraspeed.engine.checkpoint.state import (
+    Skipped,
+    WeightSource,
+    capture,
+    restore_average,
+    restore_weights,
+)
 from hydraspeed.engine.checkpoint.values import load_values
 from hydraspeed.engine.engine import Engine
 
@@ -29,7 +35,7 @@ class Checkpointer:
         client_state: dict[str, Any],
         scheduler_state: dict[str, Any] | None = None,
         mark_latest: bool = True,
-        skip_frozen: bool = False,
+        skip_frozen: Skipped = False,
         trainer_state: dict[str, Any] | None = None,
     ) -> None:
         """Returns once the state is copied. A thread writes it."""
@@ -52,7 +58,7 @@ class Checkpointer:
         """Until the save is on disk. Raises its error if it failed."""
         self._saver.wait()
 
-    def rehearse_save(self, skip_frozen: bool) -> None:
+    def rehearse_save(self, skip_frozen: Skipped) -> None:
         """Take the memory that a save takes, and write nothing."""
         self._saver.copy(capture(self._engine, {}, {}, skip_frozen))
 

@@ -25,9 +25,11 @@ from hydraspeed.engine.state import common_state, live_state
 from hydraspeed.errors import ConfigError
 
 WeightSource = Checkpoint | WeightFiles
+# All frozen weights, none, or those of these names.
+Skipped = bool | Container[str]
 
 
-def capture(engine: Engine, progress: dict[str, Any], client: dict[str, Any], skip_frozen: bool) -> State:
+def capture(engine: Engine, progress: dict[str, Any], client: dict[str, Any], skip_frozen: Skipped) -> State:
     tensors: dict[str, Part] = {}
     values: dict[str, Any] = {
         "progress": progress,
@@ -37,15 +39,16 @@ def capture(engine: Engine, progress: dict[str, Any], client: dict[str, Any], sk
         "left_out": [],
     }
     first_names: dict[Tensor, str] = {}
+    skips = (lambda name: skip_frozen) if isinstance(skip_frozen, bool) else skip_frozen.__contains__
     for name, value in common_state(engine).items():
         if not isinstance(value, Tensor) or value.layout != torch.strided:
             values["extra"][name] = value
-        elif skip_frozen and isinstance(value, torch.nn.Parameter) and not value.requires_grad:
+        elif isinstance(value, torch.nn.Parameter) and not value.requires_grad and skips(name):
             values["left_out"].append(name)
         elif first_names.setdefault(value, name) != name:
             values["aliases"][name] = first_names[value]
         else:
-            tensors[f"model/{name}"] = _weight_part(engine, value)
+            tensors[f"model/{name}"] = weight_part(engine, value)
     named = engine.model.named_parameters(remove_duplicate=False)
     values["frozen"] = [name for name, parameter in named if not parameter.requires_grad]
     tensors |= {f"outside/{entry.name}": Part.whole(entry.parameter) for entry in engine.table.outside()}
@@ -115,7 +118,7 @@ def _average_parts(engine: Engine) -> dict[str, Part]:
     return parts
 
 
-def _weight_part(engine: Engine, tensor: Tensor) -> Part:
+def weight_part(engine: Engine, tensor: Tensor) -> Part:
     entry = engine.table.get(tensor)
     if entry is None or not (entry.is_dtensor or entry.has_half_weight):
         return Part.whole(tensor)
@@ -128,5 +131,5 @@ def _weight_part(engine: Engine, tensor: Tensor) -> Part:
 
 
 def _writable_part(engine: Engine, tensor: Tensor) -> Part:
-    part = _weight_part(engine, tensor)
+    part = weight_part(engine, tensor)
     return replace(part, views={corner: view[unexpanded(view)] for corner, view in part.views.items()})

@@ -1,0 +1,126 @@
+"""Frozen weights that `build_model` gives again, such as the base under an own task's LoRA, need no checkpoint."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hydraspeed.comm.shared_errors import suppress_if_on_all
+from hydraspeed.engine.checkpoint.state import weight_part
+from hydraspeed.engine.engine import Engine
+from hydraspeed.engine.state import live_state
+from hydraspeed.errors import ConfigError
+from hydraspeed.tasks.protocol import Task
+from hydraspeed.train.randomness import seed_everything
+
+# By the name of each weight that a checkpoint has left out: its fingerprint as built, and its type in the run.
+LeftOut = Mapping[str, Any]
+# Below this, or below half of the weights, a checkpoint that stands alone is worth more than the room.
+_FEWEST_BYTES = 1 << 16
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> list[int]:
+    """Sums of the bits, at the speed of memory on any device. Those at a stride notice another order too."""
+    found = []
+    for tensor in tensors:
+        words = tensor.detach().reshape(-1).contiguous().view(torch.uint8)
+        if len(words) % 4 == 0 and words.storage_offset() % 4 == 0:
+            words = words.view(torch.int32)
+        found += [len(words), *(int(words[::stride].sum(dtype=torch.int32)) for stride in (1, 7))]
+    return found
+
+
+def fingerprints(model: nn.Module, names: Iterable[str] | None = None) -> dict[str, list[int]]:
+    weights = _plain_weights(model)
+    return {
+        name: fingerprint([weights[name]])
+        for name in (weights if names is None else names)
+        if name in weights
+    }
+
+
+def worth_leaving_out(model: nn.Module) -> list[str]:
+    frozen = {name: each for name, each in _plain_weights(model).items() if not each.requires_grad}
+    size, whole = (
+        sum(each.nbytes for each in own) for own in (set(frozen.values()), _plain_weights(model).values())
+    )
+    return list(frozen) if size >= max(_FEWEST_BYTES, whole / 2) else []
+
+
+def require_the_same(left_out: LeftOut, as_built: Mapping[str, list[int]], advice: str) -> None:
+    if name := next((name for name, (then, _) in left_out.items() if as_built.get(name) != then), None):
+        raise ConfigError(
+            f"task: the checkpoint leaves out the frozen weights that build_model() gave, and that now gives "
+            f"another {name}, or none. {advice}"
+        )
+
+
+def build_again(node: dict[str, Any], seed: int, left_out: LeftOut) -> dict[str, Tensor]:
+    """For an export. In a run's order, since a task may size its model by its data."""
+    seed_everything(seed, torch.device("cpu"))
+    task = Task(node)
+    with suppress(Exception):  # If the model needs the data that is gone, that shows below.
+        task.training_sets()
+        task.held_out_sets("val")
+    seed_everything(seed, torch.device("cpu"))
+    model = task.build_model()
+    require_the_same(left_out, fingerprints(model, left_out), "Restore what it loads.")
+    weights = _plain_weights(model)
+    return {name: weights[name].detach().to(getattr(torch, dtype)) for name, (_, dtype) in left_out.items()}
+
+
+class Unchanged:
+    """Which weights are still as they were built. Every rank makes each call."""
+
+    def __init__(
+        self, engine: Engine, as_built: Mapping[str, list[int]], build: Callable[[], nn.Module]
+    ) -> None:
+        """Before anything is loaded into the engine."""
+        self._engine, self._as_built = engine, as_built
+        self._build: Callable[[], nn.Module] | None = build
+        self._at_first = self._own_parts(as_built)
+
+    def left_out(self) -> LeftOut:
+        engine = self._engine
+        if not self._as_built:
+            return {}
+        engine.finish_update()
+        if self._build is not None:
+            # Only now, so that it does not delay the start. If it fails, as for lack of memory, all is kept.
+            again: dict[str, list[int]] = {}
+            with suppress_if_on_all(engine.world, lambda error: True, lambda: None):
+                again = fingerprints(self._build(), self._as_built)
+            again = engine.world.broadcast_object(again)
+            self._as_built = {name: each for name, each in self._as_built.items() if again.get(name) == each}
+            self._build = None
+        now, weights = (
+            self._own_parts(self._as_built),
+            dict(engine.model.named_parameters(remove_duplicate=False)),
+        )
+        differ = engine.world.max(
+            [name not in now or now[name] != self._at_first.get(name) for name in self._as_built]
+        )
+        return {
+            name: (then, str(weights[name].dtype).removeprefix("torch."))
+            for (name, then), differs in zip(self._as_built.items(), differ, strict=True)
+            if not differs
+        }
+
+    def _own_parts(self, names: Iterable[str]) -> dict[str, list[int]]:
+        state = live_state(self._engine) if names else {}
+        frozen = [
+            name
+            for name in names
+            if isinstance(state.get(name), nn.Parameter) and not state[name].requires_grad
+        ]
+        return {name: fingerprint(weight_part(self._engine, state[name]).views.values()) for name in frozen}
+
+
+def _plain_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {
+        name: each
+        for name, each in model.named_parameters(remove_duplicate=False)
+        if type(each) is nn.Parameter and not each.is_meta and each.layout == torch.strided
+    }
