@@ -21,9 +21,16 @@ from hydraspeed.tasks.pooling import Pool, PoolingTask, pooling
 from hydraspeed.tasks.run import Run, as_number
 from hydraspeed.tasks.tensor_files import LazyTensor
 
+_DECIDE_THE_RESULT = ("collate", "counts", "represent", "couples_samples", "after_step", "parameter_groups")
 _OPTIONAL = (
-    *("collate", "counts", "metrics", "summarize_metrics", "predict", "represent", "couples_samples"),
-    *("after_step", "parameter_groups", "blocks", "sample", "export", "export_ignores"),
+    *_DECIDE_THE_RESULT,
+    "metrics",
+    "summarize_metrics",
+    "predict",
+    "blocks",
+    "sample",
+    "export",
+    "export_ignores",
 )
 _GIVEN_THE_MODEL = ("losses", "metrics", "represent", "predict")
 
@@ -109,8 +116,8 @@ class Task:
     def represents(self) -> bool:
         return self.couples_samples and self.has("represent")
 
-    def slips(self) -> Iterator[str]:
-        """Warnings of what the task seems to offer, and nothing would use."""
+    def slips(self) -> Iterator[tuple[str, bool]]:
+        """What the task seems to offer, and nothing would use; and whether another model is trained for that."""
         owner = type(self._task)
         missing = [name for name in _OPTIONAL if not hasattr(self._task, name)]
         # Its own code uses what is a helper, and no slip.
@@ -120,11 +127,15 @@ class Task:
         for name in dir(owner):
             is_known = name in _OPTIONAL or name.startswith("_") or name in used
             if not is_known and (meant := nearest(name, missing, cutoff=0.8)):
-                yield f"task: {self.name} has '{name}', which nothing calls. Did you mean '{meant}'?"
+                text = f"task: {self.name} has '{name}', which nothing calls. Did you mean '{meant}'?"
+                yield f"{text} If not, begin its name with an underscore.", meant in _DECIDE_THE_RESULT
         if self.has("represent") and not self.couples_samples and "represent" not in used:
-            yield f"task: {self.name} has represent(), which is called only with couples_samples = True."
+            yield (
+                f"task: {self.name} has represent(), which is called only with couples_samples = True.",
+                True,
+            )
         if self.has("summarize_metrics") and not self.has("metrics"):
-            yield f"task: {self.name} has summarize_metrics(), but no metrics() to give it totals."
+            yield f"task: {self.name} has summarize_metrics(), but no metrics() to give it totals.", False
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:

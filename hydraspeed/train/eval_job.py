@@ -73,7 +73,7 @@ class EvalJob:
         rank.heartbeat.begin("loading a checkpoint")
         checkpoint = open_newest(self.checkpoints, rank.events.warn, world)
         step, state = checkpoint.values["progress"]["steps"], TrainerState.of(checkpoint)
-        self._warn_of_data(workload, state, rank)
+        self._require_its_data(workload, state)
         engine = workload.build_engine(settings)
         workload.require_same_base(state)
         Checkpointer(engine).load_weights(checkpoint)
@@ -103,18 +103,19 @@ class EvalJob:
         world.barrier()
         return 0
 
-    def _warn_of_data(self, workload: "Workload", state: TrainerState, rank: "Rank") -> None:
+    def _require_its_data(self, workload: "Workload", state: TrainerState) -> None:
         # With a task.val_path, a task may train on what it had held out.
         if not self.has_other_val_path and (
             change := next(iter(workload.changes_in_data(state).values()), None)
         ):
-            rank.events.warn(
-                f"task: {change}. If the model's vocabulary or inputs depend on it, these scores are wrong."
+            raise ConfigError(
+                f"task: {change}. A vocabulary, a scaling or the held-out part may go by it, so the scores could be "
+                "wrong. Restore the data."
             )
-        if twin := workload.twin_of_split():
-            rank.events.warn(
-                f"build_dataset('{self.split}') gives the same samples as build_dataset('{twin}'). "
-                "A task should refuse a split that it lacks."
+        if twin := workload.world.broadcast_object(workload.twin_of_split()):
+            raise ConfigError(
+                f"--split {self.split}: build_dataset('{self.split}') gives the same samples as "
+                f"build_dataset('{twin}'). To score those, use --split {twin}."
             )
 
     def _write(self, scores: dict[str, Any], lines: Iterable[bytes] | None) -> None:

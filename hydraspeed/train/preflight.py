@@ -44,9 +44,12 @@ class Preflight:
             raise ConfigError(
                 f"{key_that_needs_validation} needs validation, and this run has no samples for it."
             )
+        for slip, changes_the_result in self._task.slips():
+            if changes_the_result and self._workload.stored_pass_size is None:
+                raise ConfigError(slip)
+            self._rank.events.warn(slip)
         self._check_the_split()
         for warning in (
-            *self._task.slips(),
             self._in_eval_mode(),
             self._rounds_edits(),
         ):

@@ -1,6 +1,8 @@
 """Gives a new run the weights, or the whole state, that `init.path` names. Every rank calls this."""
 
 import inspect
+import math
+from collections import Counter
 from collections.abc import Iterable
 
 from torch import Tensor
@@ -77,6 +79,13 @@ def _load_what_fits(source: WeightSource, engine: Engine, rank: Rank, omits_froz
     details = "".join(f"\n  {label}: {names}" for label, names in findings.items() if names)
     if not any(map(engine.table.get, loaded)):
         raise ConfigError(f"init.path: no weight in {source.folder} fits the model.{details}")
+    unused = Counter(tuple(theirs[name]) for name in extra)
+    renamed = unused & Counter(tuple(own[name].shape) for name in missing)
+    if sum(map(math.prod, renamed.elements())) > sum(each.numel() for each in loaded):
+        raise ConfigError(
+            f"init.path: most weights in {source.folder} have the model's shapes under other names, and would "
+            f"start anew. Rename them, or load them in build_model().{details}"
+        )
     if omits_frozen and any(engine.table.get(each) and not each.requires_grad for each in loaded):
         raise ConfigError(
             f"init.path: {source.folder} holds weights of the frozen base, which a LoRA run's checkpoints would not "

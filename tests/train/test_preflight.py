@@ -54,8 +54,6 @@ class NeedsAllSamples(Classifier):
     ("task", "warning"),
     [
         (InEvalMode, "The layer 0 is trained, but is in eval mode"),
-        (Undeclared, "only with couples_samples = True"),
-        (Misspelt, "has 'colate', which nothing calls. Did you mean 'collate'?"),
         (Masks, None),
         (WithAHelper, None),
         (NeedsAllSamples, None),
@@ -106,6 +104,8 @@ class Logs(Classifier):
         (Unlabelled, "", "samples used of 'val'"),
         (Unlabelled, "trainer.eval_samples=0", "all 40 training samples"),
         (FaultInMetrics, "", "IndexError"),
+        (Undeclared, "", "only with couples_samples = True"),
+        (Misspelt, "", "has 'colate', which nothing calls. Did you mean 'collate'?"),
         (Ragged, "batch.mbs=1 trainer.eval_every=1", "Give it a fixed shape"),
         (Classifier, "trainer.monitor=f1", "Did you mean 'val/f1'?"),
         (Classifier, "trainer.monitor=train/loss", "no validation logs 'train/loss'"),
