@@ -143,7 +143,9 @@ def _exporting_task(checkpoint: Path, had_export: bool | None) -> "Task | None":
     run = checkpoint.resolve().parent.parent
     if not (run / RECORD).is_file():
         if had_export:
-            raise ConfigError(f"{checkpoint} is outside its run's folder, whose config the task's export needs.")
+            raise ConfigError(
+                f"{checkpoint} is outside its run's folder, whose config the task's export needs."
+            )
         return None
     try:
         node = restore(read_config(run), run)["task"]

@@ -21,6 +21,8 @@ SIZES = {
     r"qk_head_dim|feed_forward_size": 16,
     r"\w*(head_dim|head_size|d_head|dim_head)|kv_channels|rotary_dim": 8,
     r"mamba_(n|num)_heads": 8,
+    # With few heads, many of an indexer's scores are 0, and top-k breaks such ties by the row's length.
+    r"index(er)?_n_heads": 32,
     r"\w*(n|num|attention|value|kv|key|query)_heads?(_per_layer)?|num_query_groups": 4,
     r"\w*(_rank|_per_layer_input|state_size|d_state|chunk_size)|sliding_window|index_topk": 8,
     r"mamba_d_ssm": 64,
@@ -30,7 +32,7 @@ SIZES = {
     r"initializer_range|init_std": 0.2,
 }
 _ROUTED = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
-_INDEXED = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8}
+_INDEXED = {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 8}
 _INDEXED |= {"indexer_budget": 64, "indexer_compress_ratio": 4}
 _HYBRID = {"attention_hidden_size": 64, "attention_head_dim": 16, "num_hidden_layers": 3}
 _HYBRID |= {"layers_block_type": ["linear_attention", "hybrid", "hybrid"]}
@@ -73,13 +75,17 @@ def _shrunk(config, own):
     values, layers = {}, getattr(config, "num_hidden_layers", None)
     for name, value in config.to_dict().items():
         size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, name)), None)
-        if name in config.sub_configs and isinstance(part := getattr(config, name), transformers.PreTrainedConfig):
+        if name in config.sub_configs and isinstance(
+            part := getattr(config, name), transformers.PreTrainedConfig
+        ):
             values[name] = _shrunk(part, own if name == "text_config" else {})
             values[name]["model_type"] = part.model_type
         elif isinstance(value, list) and len(value) == layers:
             other = next((each for each in value if each != value[0]), value[0])
             values[name] = [value[0], other] if size is None else [size] * LAYERS
-        elif size is not None and value != size and (type(value) in (int, float) or name.endswith("token_id")):
+        elif (
+            size is not None and value != size and (type(value) in (int, float) or name.endswith("token_id"))
+        ):
             values[name] = size
         elif name == "is_decoder":
             values[name] = True

@@ -12,8 +12,14 @@ from tests.tasks.tiny_models import chatml_loss, tokenizer, write_chats
 
 # Stacked experts beside shared ones, Mamba layers, and a vision tower.
 IN_CI = ("deepseek_v3", "falcon_h1", "qwen3_5")
-REFUSED = {}
-NOT_BUILT = {}
+REFUSED = dict.fromkeys(("cpmant", "prophetnet", "xlnet"), "not causal") | {"emu3": "lacks 21 weights"}
+NOT_BUILT = {
+    "gemma3n": "Its vision tower needs timm.",
+    **dict.fromkeys(
+        ("gemma4_assistant", "gemma4_unified_assistant"), "It drafts from another model's states."
+    ),
+    **dict.fromkeys(("musicgen", "musicgen_melody"), "It predicts sound, not text."),
+}
 
 
 def shapes_in(folder):
@@ -28,7 +34,8 @@ def loss_of(model):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("how", ["full", "lora"])
 @pytest.mark.parametrize(
-    "kind", [pytest.param(each, marks=pytest.mark.slow if each in IN_CI else pytest.mark.full) for each in KINDS]
+    "kind",
+    [pytest.param(each, marks=pytest.mark.slow if each in IN_CI else pytest.mark.full) for each in KINDS],
 )
 def test_an_export_has_the_runs_loss(ranks, tmp_path, kind, how):
     if kind in NOT_BUILT:
@@ -37,7 +44,7 @@ def test_an_export_has_the_runs_loss(ranks, tmp_path, kind, how):
     (model := build(kind)).save_pretrained(base)
     tokenizer().save_pretrained(base)
     write_chats(tmp_path / "chats.jsonl")
-    words = command(base, run, "optim.lr=0.1", "task.context=128", *(LORA if how == "lora" else ()))
+    words = command(base, run, "optim.lr=0.5", "task.context=128", *(LORA if how == "lora" else ()))
     outcome = on(ranks(1), *words)
     if kind in REFUSED:
         assert (outcome.status, REFUSED[kind] in outcome.output) == (2, True), outcome.output

@@ -48,7 +48,11 @@ def trained_in(base, targets=None, path="chats.jsonl", **options):
     ],
 )
 def test_experts_and_untrained_tokens_learn_as_under_peft(ranks, tmp_path, tied, how):
-    base, run, out = save(tmp_path, "qwen3_moe", alike, tie_word_embeddings=tied), tmp_path / "run", tmp_path / "out"
+    base, run, out = (
+        save(tmp_path, "qwen3_moe", alike, tie_word_embeddings=tied),
+        tmp_path / "run",
+        tmp_path / "out",
+    )
     on(ranks(1), *command(base, tmp_path / "first", *LORA, "optim.lr=0", steps=1)).ok()
     here("export", tmp_path / "first", out).ok()
     model = peft.PeftModel.from_pretrained(load(base), out, is_trainable=True)
@@ -63,7 +67,9 @@ def test_experts_and_untrained_tokens_learn_as_under_peft(ranks, tmp_path, tied,
     here("export", run, out, "--merge").ok()
     before, after = load(base).state_dict(), load(out).state_dict()
     torch.testing.assert_close(after, model.merge_and_unload().state_dict())
-    moved = {name: (after[name] != each).flatten(1).any(dim=1) for name, each in before.items() if each.dim() > 1}
+    moved = {
+        name: (after[name] != each).flatten(1).any(dim=1) for name, each in before.items() if each.dim() > 1
+    }
     assert moved["lm_head.weight"].nonzero().flatten().tolist() == [START, END]
     assert moved["model.layers.0.mlp.experts.down_proj"].all()
 
@@ -113,6 +119,10 @@ def test_experts_get_adapters_but_not_in_a_stored_run(tmp_path, options, count):
     assert sum("experts" in name for name in trained_in(save(tmp_path, "qwen3_moe"), **options)) == count
 
 
+def test_a_layer_that_is_bypassed_only_by_a_setting_takes_an_adapter(tmp_path):
+    assert len(trained_in(save(tmp_path, "bloom"), ["dense"])) == 4
+
+
 @pytest.mark.parametrize(
     ("kind", "target", "message"),
     [("falcon_h1", "out_proj", "would bypass an adapter"), ("qwen3_moe", "up_proj", "name both")],
@@ -128,5 +138,7 @@ def test_a_start_that_would_lose_part_of_an_adapter_is_refused(ranks, tmp_path):
     on(ranks(1), *command(base, tmp_path / "first", *LORA, steps=1)).ok()
     for change in ("task.lora.targets=[q_proj]", f"task.path={texts}"):
         words = command(base, tmp_path / "next", *LORA, f"init.path={tmp_path / 'first'}")
-        outcome = on(ranks(1), *(each for each in words if each.split("=")[0] != change.split("=")[0]), change)
+        outcome = on(
+            ranks(1), *(each for each in words if each.split("=")[0] != change.split("=")[0]), change
+        )
         assert (outcome.status, "has no place for" in outcome.output) == (2, True), outcome.output

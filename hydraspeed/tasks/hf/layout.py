@@ -5,7 +5,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -134,6 +134,20 @@ def as_saved(model: Any) -> dict[str, LazyTensor]:
     tensors = model.state_dict(keep_vars=True)
     untied = {names[0]: tensors[names[0]].detach() for names in tied_names(model)}
     return {key: LazyTensor.of(each) for key, each in revert_weight_conversion(model, untied).items()}
+
+
+def before_renaming(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """For each name, a key that is loaded as that. Mostly itself, but a rule may match its own result."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    rules = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    keys = {name: name for name in names}
+    for name in [each for each in keys if rename_source_key(each, rules, [])[0] != each]:
+        earlier = rename_source_key(name, [each.reverse_transform() for each in reversed(rules)], [])[0]
+        if rename_source_key(earlier, rules, [])[0] == name:
+            keys[name] = earlier
+    return keys
 
 
 def tied_names(model: Any) -> list[list[str]]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from hydraspeed.errors import ConfigError, suggest
-from hydraspeed.tasks.hf.layout import Weights
+from hydraspeed.tasks.hf.layout import Weights, before_renaming
 from hydraspeed.tasks.hf.lora_targets import (
     choose,
     linear_layers,
@@ -101,6 +101,9 @@ class Lora:
         names = {*token_tables(model)} - {*self.layers(model)} if tokens else set()
         tables = {name: stored_table(pretrained, model, name) for name in names}
         self.inject(model, tokens)
+        if model.config.model_type == "reformer":
+            # Its reversible layers get gradients only by way of their input.
+            model.enable_input_require_grads()
         generator = torch.Generator().manual_seed(seed)
         for name, module in model.named_modules():
             if name.endswith(("lora_A.default", "lora_B.default")):
@@ -157,10 +160,11 @@ class Adapter:
                     raise ConfigError(
                         f"This run has trained {name} too, which an adapter cannot hold. Add --merge."
                     )
-        return {
-            f"base_model.model.{_renamed(name, layers).replace('.default', '')}": self._trained[name]
-            for name in self._own
+        keys = {
+            f"base_model.model.{_renamed(name, layers).replace('.default', '')}": name for name in self._own
         }
+        # peft renames an adapter's tensors as transformers does a model's.
+        return {saved: self._trained[keys[key]] for key, saved in before_renaming(self._plain, keys).items()}
 
     def merged(self) -> dict[str, LazyTensor]:
         """All the model's weights."""

@@ -27,13 +27,12 @@ def linear_layers(model: Any) -> dict[str, Any]:
 
 def stacked_experts(model: Any) -> list[str]:
     """transformers keeps the linear layers of most experts as one parameter for all."""
-    layers = {each for each in linear_layers(model).values()}
     return [
         f"{name}.{key}"
         for name, module in model.named_modules()
         for key, each in module.named_parameters(recurse=False)
         if "Experts" in type(module).__name__ or "experts" in name.split(".")
-        if module not in layers and each.dim() <= 3 and kind_of(module, key, each) is Kind.MATRIX
+        if each.dim() == 3 and kind_of(module, key, each) is Kind.MATRIX
     ]
 
 
@@ -45,7 +44,8 @@ def choose(model: Any, targets: list[str] | None) -> list[str]:
         has_towers = model.config.get_text_config() is not model.config
         text = {*(model.get_decoder() if has_towers else model).modules()} - {model.get_output_embeddings()}
         for part in model.modules():
-            if part is not model and getattr(part, "main_input_name", "input_ids") != "input_ids":
+            is_tower = getattr(part, "main_input_name", "input_ids") != "input_ids"
+            if is_tower and model.get_input_embeddings() not in part.modules():
                 text -= {*part.modules()}
         chosen = [name for name, each in layers.items() if each in text and name not in obstacles]
         chosen += [name for name in stacks if model.get_submodule(name.rpartition(".")[0]) in text]
@@ -82,6 +82,9 @@ def _obstacles(model: Any, layers: dict[str, Any]) -> dict[str, str]:
     found = {}
     owners = Counter(each for module in model.modules() for each in module.parameters(recurse=False))
     for name, module in model.named_modules():
+        # BLOOM reads them only with this setting.
+        if not getattr(module, "slow_but_exact", True):
+            continue
         for path in _weights_read_by(type(module)):
             found[f"{name}.{path}".lstrip(".")] = (
                 "has its weight read directly, which would bypass an adapter"
@@ -94,6 +97,8 @@ def _obstacles(model: Any, layers: dict[str, Any]) -> dict[str, str]:
             found[name] = f"is tied to {other}, so it could not be merged"
         elif not _is_plain(layer):
             found[name] = "is more than a linear layer"
+        elif name.endswith(".out_proj") and "mamba" in model.config.model_type:
+            found[name] = "takes no adapter of peft's in a Mamba model"
     return found
 
 

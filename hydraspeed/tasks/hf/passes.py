@@ -78,9 +78,9 @@ class Passes:
                 outputs = _joined(model, part, row, batch.inputs, batch.positions)
             targets = row.join(batch.targets).flatten()
         else:
-            inputs, mask = (_padded(each, batch, 0) for each in (batch.inputs, torch.ones_like(batch.inputs)))
+            # No token sees the padding after it. Given a mask, some models would take that to be on the left.
             with scaled_apart(model, None if is_long is None else _padded(is_long, batch, 0)):
-                outputs = _run(part, inputs, attention_mask=mask)
+                outputs = _run(part, _padded(batch.inputs, batch, 0))
             targets = _padded(batch.targets, batch, PADDING).flatten()
         outputs = outputs.flatten(0, 1)
         if not slim_head:
