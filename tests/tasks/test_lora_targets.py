@@ -119,6 +119,10 @@ def test_experts_get_adapters_but_not_in_a_stored_run(tmp_path, options, count):
     assert sum("experts" in name for name in trained_in(save(tmp_path, "qwen3_moe"), **options)) == count
 
 
+def test_a_layer_that_is_bypassed_only_by_a_setting_takes_an_adapter(tmp_path):
+    assert len(trained_in(save(tmp_path, "bloom"), ["dense"])) == 4
+
+
 @pytest.mark.parametrize(
     ("kind", "target", "message"),
     [("falcon_h1", "out_proj", "would bypass an adapter"), ("qwen3_moe", "up_proj", "name both")],

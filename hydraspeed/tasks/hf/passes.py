@@ -108,11 +108,10 @@ class Passes:
             weights = torch.ones_like(targets)
             weights[: row.shared] = len(batch.lengths)
         else:
-            inputs, weights = (
-                _padded(each, batch, 0) for each in (batch.inputs, torch.ones_like(batch.inputs))
-            )
+            # No token sees the padding after it. Given a mask, some models would take that to be on the left.
             with scaled_apart(model, None if is_long is None else _padded(is_long, batch, 0)):
-                output = part(input_ids=inputs, attention_mask=weights, **more)
+                output = part(input_ids=_padded(batch.inputs, batch, 0), **more)
+            weights = _padded(torch.ones_like(batch.inputs), batch, 0)
             targets = _padded(batch.targets, batch, PADDING).flatten()
         routing = (
             Routing(output.router_logits, weights.flatten().float(), top_k_of(model))
