@@ -1,6 +1,7 @@
 """Lets Hydra read YAML files as people save them. Its own reader misses a header that follows a BOM."""
 
 import io
+import os
 import re
 from functools import lru_cache
 from pathlib import Path
@@ -20,15 +21,30 @@ MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 20, 20_000
 
 
 class _TolerantSource(FileConfigSource):
+    def is_config(self, config_path: str) -> bool:
+        return os.path.isfile(self._file(config_path))  # noqa: PTH113
+
+    def _file(self, config_path: str) -> Path:
+        stem = re.sub(r"\.ya?ml$", "", config_path)
+        usual, short = (Path(self.path, stem + ending) for ending in (".yaml", ".yml"))
+        if not os.path.isfile(short):  # noqa: PTH113
+            return usual
+        if usual.exists():
+            raise ConfigError(f"{usual} and {short} are both there. Rename the one that you do not mean.")
+        return short
+
     def load_config(self, config_path: str) -> ConfigResult:
-        path = Path(self.path, self._normalize_file_name(config_path))
+        path = self._file(config_path)
         if not path.exists():
             raise ConfigLoadError(f"Config not found : {path}")
         if path.stat().st_size > MAX_BYTES:
             raise ConfigError(f"{path} is larger than 1 MB, which is the limit for a config.")
         text = "".join(text_chunks(path, "config"))
+        # Hydra looks for `# @package` only above the first other line, and linters ask for a --- there.
+        header = self._get_header_dict(re.sub(r"^---", "", text, count=1, flags=re.MULTILINE))
         try:
-            config = OmegaConf.create(_parse(text, path))
+            levels = 2 if header.get("package") == "_global_" else 1
+            config = OmegaConf.create(_nested(_parse(text, path), levels, path))
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             raise ConfigError(f"{path}{line}: {error.problem}.") from None
@@ -36,8 +52,6 @@ class _TolerantSource(FileConfigSource):
             raise
         except (OSError, ValueError):
             raise ConfigError(f"{path} must hold keys with values.") from None
-        # Hydra looks for `# @package` only above the first other line, and linters ask for a --- there.
-        header = self._get_header_dict(re.sub(r"^---", "", text, count=1, flags=re.MULTILINE))
         return ConfigResult(config=config, path=f"file://{self.path}", provider=self.provider, header=header)
 
 
@@ -46,6 +60,27 @@ def _parse(text: str, path: Path) -> Any:
     """Hydra reads every file again for each config that it composes."""
     _check_size(text, path)
     return OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
+
+
+def _nested(values: Any, levels: int, path: Path) -> Any:
+    """`batch.size: 64` means what it does on the command line. Further down, a dot may be part of a name."""
+    if not (levels and isinstance(values, dict)):
+        return values
+    nested: dict[Any, Any] = {}
+    for key, value in values.items():
+        for name in reversed(key.split(".")) if isinstance(key, str) else [key]:
+            value = {name: value}
+        nested = _merged(nested, value, path, key)
+    return {key: _nested(value, levels - 1, path) for key, value in nested.items()}
+
+
+def _merged(first: Any, second: Any, path: Path, key: object) -> dict[Any, Any]:
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        raise ConfigError(f"{path}: {key} is given twice, once with a dot and once indented. Keep one.")
+    return first | {
+        name: _merged(first[name], value, path, key) if name in first else value
+        for name, value in second.items()
+    }
 
 
 def _check_size(text: str, path: Path) -> None:

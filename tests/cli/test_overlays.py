@@ -8,9 +8,9 @@ from tests.commands import here, run
 OVERLAY = "# @package _global_\n# Größe, 日本語\nbatch:\n  size: 48\n"
 
 
-def compose(folder, text, **saving):
-    (folder / "experiment").mkdir()
-    (folder / "experiment" / "mine.yaml").write_text(text, **saving)
+def compose(folder, text, name="mine.yaml", **saving):
+    (folder / "experiment").mkdir(exist_ok=True)
+    (folder / "experiment" / name).write_text(text, **saving)
     return here("--config-dir", folder, "experiment=mine", "--cfg", "job")
 
 
@@ -55,3 +55,17 @@ def test_a_missing_header_is_named(tmp_path):
 def test_a_terminal_that_lacks_a_letter_gets_its_escape():
     outcome = run("wandb.project=café", "--cfg", "job", env={"PYTHONIOENCODING": "ascii"}).ok()
     assert "caf\\xe9" in outcome.output
+
+
+def test_the_ending_yml_serves_unless_both_are_there(tmp_path):
+    assert yaml.safe_load(compose(tmp_path, OVERLAY, "mine.yml").ok().output)["batch"]["size"] == 48
+    assert "Did you mean 'mine'" in here("--config-dir", tmp_path, "experiment=mime").output
+    assert "mine.yml are both there" in compose(tmp_path, OVERLAY).output
+
+
+def test_a_key_with_dots_means_what_it_does_on_the_command_line(tmp_path):
+    text = "# @package _global_\nbatch.size: 64\nbatch:\n  mbs: 2\ndata:\n  weights:\n    web.v2: 1\n"
+    config = yaml.safe_load(compose(tmp_path, text + "task:\n  lora.rank: 4").ok().output)
+    assert (config["batch"]["size"], config["batch"]["mbs"], config["task"]["lora"]) == (64, 2, {"rank": 4})
+    assert config["data"]["weights"] == {"web.v2": 1}
+    assert "batch.mbs is given twice" in compose(tmp_path, text + "batch.mbs: 3").output
