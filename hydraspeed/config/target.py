@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +10,9 @@ import hydra.utils
 from hydra.errors import InstantiationException
 
 from hydraspeed.errors import ConfigError, root_cause, suggest
+
+# YAML takes 0,0002 and (0.9, 0.99) for text.
+_MISTYPED_NUMBER = re.compile(r"[\s(\[+.,-]*\d[\d\W_eEx]*(?<!%)")
 
 
 def locate(key: str, node: dict[str, Any]) -> Callable[..., Any]:
@@ -27,6 +31,17 @@ def locate(key: str, node: dict[str, Any]) -> Callable[..., Any]:
         for name in node:
             if name not in parameters and not name.startswith("_"):
                 raise ConfigError(f"{key}.{name}: {path} takes no such argument. {suggest(name, parameters)}")
+    for name in node.keys() & parameters.keys():
+        default, value = parameters[name].default, node[name]
+        if (
+            isinstance(default, int | float | tuple)
+            and isinstance(value, str)
+            and _MISTYPED_NUMBER.fullmatch(value)
+        ):
+            raise ConfigError(
+                f"{key}.{name}: {value!r:.80} is text, not a number. Write numbers as 0.0002 or 2e-4, and "
+                "lists as [0.9, 0.99], without quotes."
+            )
     return found
 
 

@@ -69,3 +69,10 @@ def test_a_key_with_dots_means_what_it_does_on_the_command_line(tmp_path):
     assert (config["batch"]["size"], config["batch"]["mbs"], config["task"]["lora"]) == (64, 2, {"rank": 4})
     assert config["data"]["weights"] == {"web.v2": 1}
     assert "batch.mbs is given twice" in compose(tmp_path, text + "batch.mbs: 3").output
+
+
+@pytest.mark.parametrize("line", ["lr: 0,0002", "eps: 1*10^-8", "betas: (0.9, 0.99)", "weight_decay: '0.1'"])
+def test_a_number_that_yaml_takes_for_text_is_named(tmp_path, line):
+    compose(tmp_path, f"# @package _global_\noptim:\n  {line}\n")
+    outcome = here("--config-dir", tmp_path, "experiment=mine", f"output_dir={tmp_path}/run")
+    assert (outcome.status, f"optim.{line.partition(':')[0]}: '" in outcome.output) == (2, True)
