@@ -4,6 +4,7 @@ defaults:
   - override /task: hf_lm
 
 task:
+  path: ???
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   lora:
     rank: 16

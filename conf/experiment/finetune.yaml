@@ -3,6 +3,8 @@
 defaults:
   - override /task: hf_lm
 
+task:
+  path: ???
 batch:
   size: 8
 optim:

@@ -6,6 +6,7 @@ defaults:
   - override /schedule: wsd
 
 task:
+  path: ???
   model: HuggingFaceTB/SmolLM2-135M
   from_scratch: true
   pack: true

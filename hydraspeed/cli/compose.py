@@ -13,7 +13,7 @@ import omegaconf
 import yaml
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from hydraspeed.cli import invocation, yaml_source
 from hydraspeed.cli.arguments import CONF, GROUPS, config_folders, search_path
@@ -152,6 +152,8 @@ def explain(error: Exception, command: Command) -> str:
             return f"{key}: no such key. {_hint(key, known)}"
     if "Ambiguous value for argument" in text:
         return f"{text.splitlines()[0]}. Add --multirun to run each value, or quote it if the comma is part of it."
+    if isinstance(error, MissingMandatoryValue):
+        return f"{error.full_key}: a value is required. Add {error.full_key}=... to the command."
     if isinstance(error, OmegaConfBaseException):
         return f"{error.full_key or 'config'}: {text.splitlines()[0]}"
     cause = f"\n{str(error.__cause__).splitlines()[0]}" if str(error.__cause__ or "") else ""

@@ -76,3 +76,9 @@ def test_a_number_that_yaml_takes_for_text_is_named(tmp_path, line):
     compose(tmp_path, f"# @package _global_\noptim:\n  {line}\n")
     outcome = here("--config-dir", tmp_path, "experiment=mine", f"output_dir={tmp_path}/run")
     assert (outcome.status, f"optim.{line.partition(':')[0]}: '" in outcome.output) == (2, True)
+
+
+@pytest.mark.parametrize("recipe", ["chat", "finetune", "pretrain"])
+def test_a_recipe_for_the_users_data_does_not_run_without(tmp_path, recipe):
+    outcome = here(f"experiment={recipe}", f"task.model={tmp_path}", f"output_dir={tmp_path}/run")
+    assert (outcome.status, "task.path: a value is required" in outcome.output) == (2, True)
