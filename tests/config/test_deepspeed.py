@@ -228,11 +228,33 @@ def test_other_top_level_keys_are_the_scripts(file, capsys):
 
 @pytest.mark.parametrize(
     "key",
-    ["FP16", "pf16", "optimiser", "zero_optimisation", "train-batch-size", "gradient_accumulation", "Amp"],
+    [
+        "FP16",
+        "pf16",
+        "optimiser",
+        "zero_optimisation",
+        "train-batch-size",
+        "gradient_accumulation",
+        "Amp",
+        "gradient_clip",
+        "train_batchsize",
+        "train_micro_batch_size",
+        "grad_accumulation_steps",
+    ],
 )
 def test_a_near_miss_is_refused(key):
     with pytest.raises(ConfigError, match=f"{key}: no such key. Did you mean"):
         read_config({key: 1})
+
+
+def test_a_scripts_keys_may_resemble_deepspeeds():
+    own = """gradient_accumulation_fusion sequence_parallel tensor_model_parallel_size tensor_parallel_size
+        checkpoint-activations activations_checkpoint checkpoints tensorboard-dir train_batch_tokens
+        train_data_size micro_batch_size global_batch_size data_parallel_rank expert_parallel_size
+        eval_micro_batch_size_per_gpu test_batch_size text_batch_size optimizer_type loss_scale gradient_clip"""
+    config = dict.fromkeys(own.split(), 2) | {"schedule": "cosine"}
+    ours = {"gradient_clipping": 1, "fp16": {"fp16": True, "enabled": True}}
+    assert read_config(config | ours).foreign == tuple(config)
 
 
 def test_huge_and_deep_configs_are_refused_quickly(file):

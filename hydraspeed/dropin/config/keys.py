@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from hydraspeed.errors import ConfigError, nearest, suggest
@@ -75,8 +76,8 @@ KEYS: dict[str, Any] = {
     "fp16": {
         **_all(HONOURED, "enabled loss_scale initial_scale_power loss_scale_window min_loss_scale"),
         **_all(HONOURED, "hysteresis consecutive_hysteresis"),
-        # The last three are not DeepSpeed's, which ignores them, but many public configs carry them.
-        **_all(NO_EFFECT, "auto_cast opt_level fp16_opt_level type"),
+        # The last four are not DeepSpeed's, which ignores them, but many public configs carry them.
+        **_all(NO_EFFECT, "auto_cast opt_level fp16_opt_level type fp16"),
         "fp16_master_weights_and_grads": _MASTER,
     },
     "bf16": {
@@ -158,7 +159,9 @@ def _sift(
             # JSON has no comments, so people write keys such as "_comment".
             if spelling.startswith(("_", "//", "#", "$", "comment")):
                 continue
-            if (hint := _top_level_hint(spelling) if table is KEYS else _hint(spelling, table)) is None:
+            if (
+                hint := _top_level_hint(spelling, values) if table is KEYS else _hint(spelling, table)
+            ) is None:
                 sifted.foreign.append(f"{name:.120}")
             else:
                 faults.append(f"{name:.120}: no such key. {hint}".rstrip())
@@ -195,22 +198,31 @@ def _hint(key: str, table: Mapping[str, Any]) -> str:
     return "It belongs at the top level." if key in KEYS else suggest(key, table)
 
 
-def _top_level_hint(key: str) -> str | None:
+def _top_level_hint(key: str, values: Mapping[str, Any]) -> str | None:
     """None if nothing suggests that it was meant for DeepSpeed."""
     if key == "stage":
         return "It belongs in zero_optimization."
+    # A slip matters only for a key that has an effect, and that the config lacks.
+    lacking = [name for name, verdict in KEYS.items() if verdict != NO_EFFECT and name not in values]
     word = key.lower().replace("-", "_")
     # Any short word is near another, as `mode` is to `moe`.
-    known = [name for name in (*KEYS, "bfloat16") if len(name) > 3 or name == word]
+    known = [name for name in (*lacking, "bfloat16") if len(name) > 3 or name == word]
     match = next((name for name in known if sorted(name) == sorted(word)), None) or nearest(word, known, 0.8)
-    # As `checkpoint_dir`, `lr_scheduler` and `eval_micro_batch_size_per_gpu` are named after DeepSpeed's.
-    if (
-        match is None
-        or word.startswith((f"{match}_", "eval_", "val_", "valid", "test_"))
-        or word.endswith(f"_{match}")
-    ):
+    # A name where DeepSpeed has a block, as in "schedule": "cosine", is a script's.
+    if match is None or (isinstance(values[key], str) and isinstance(KEYS.get(match), dict)):
         return None
-    return f"Did you mean '{match}'?"
+    return f"Did you mean '{match}'?" if _is_slip(word, match) else None
+
+
+def _is_slip(word: str, name: str) -> bool:
+    """Wrong letters, or a word left out. Another word, as in `gradient_accumulation_fusion`, makes another key."""
+    given, meant = word.split("_"), name.split("_")
+    if sorted("".join(given)) == sorted("".join(meant)):
+        return True
+    is_honoured = not isinstance(KEYS.get(name), Refused)
+    return (len(given) == len(meant) or (len(given) < len(meant) and is_honoured)) and all(
+        nearest(each, [*meant, *map("".join, pairwise(meant))], 0.6) for each in given
+    )
 
 
 def _is_auto(value: Any) -> bool:
