@@ -1,7 +1,6 @@
 """Reading text as people save it, and writing files that survive a kill."""
 
 import glob
-import gzip
 import io
 import json
 import math
@@ -9,10 +8,11 @@ import os
 import re
 import threading
 import uuid
-import zlib
+import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
@@ -22,6 +22,11 @@ from hydraspeed.errors import ConfigError, nearest
 
 _CHUNK_CHARACTERS = 1 << 20
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+# By fsspec's names. The first bytes decide, since a download may have been unpacked and kept its name.
+_COMPRESSIONS = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<bz2>BZh\d(1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\0)|(?P<lzma>\]\0\0)"
+    rb"|(?P<zstd>\(\xb5/\xfd|P\*M\x18)|(?P<lz4>\x04\"M\x18)|(?P<zip>PK(\x03\x04|\x05\x06))"
+)
 
 
 def require_file(path: Path, key: str) -> None:
@@ -55,28 +60,91 @@ def files_in(path: Path) -> list[Path]:
     return list(found.values())
 
 
+def zip_members(path: Path, key: str) -> list[str] | None:
+    """The files in a zip archive, less the hidden ones, in the order of their names. None for another file."""
+    with path.open("rb") as raw:
+        if _compression(raw) != "zip":
+            return None
+        try:
+            names = zipfile.ZipFile(raw).namelist()
+        except zipfile.BadZipFile as error:
+            raise ConfigError(f"{key}: {path} is not a whole zip file: {error}.") from None
+    return sorted(each for each in names if not re.search(r"(^|/)(\.(?!\.?/)|__MACOSX/)|/$", each))
+
+
+def _compression(file: io.BufferedReader) -> str | None:
+    return match.lastgroup if (match := _COMPRESSIONS.match(file.peek(10))) else None
+
+
+@contextmanager
+def unpacked(path: Path, key: str, member: str | None = None) -> Iterator[tuple[Any, Callable[[], int]]]:
+    """A file's bytes, or those of one in a zip archive, and a function that says how far the file is read."""
+    with path.open("rb") as raw:
+        file: Any = raw
+        # Twice for a compressed file in an archive.
+        for _ in range(2):
+            if not (name := _compression(file)):
+                break
+            from fsspec.compression import compr
+
+            if name not in compr:
+                raise ConfigError(f"{key}: {path} is compressed with {name}. Unpack it, or install {name}.")
+            if name == "zip" and (member is None or file is not raw):
+                member, *others = (file is raw and zip_members(path, key)) or ["", ""]
+                if others:
+                    raise ConfigError(f"{key}: {path} is an archive, and not of one file. Unpack it.")
+            options = {"filename": member} if name == "zip" else {}
+            file = io.BufferedReader(
+                _Unpacking(partial(compr[name], file, mode="rb", **options), name, path, key)
+            )
+        yield file, raw.tell
+
+
+class _Unpacking(io.RawIOBase):
+    """Each decompressor has errors of its own, which all mean the same."""
+
+    def __init__(self, start: Callable[[], Any], name: str, path: Path, key: str) -> None:
+        self._start, self._fault = cache(start), f"{key}: {path} is not a whole {name} file"
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return int(self._start().readinto(buffer))
+        except Exception as error:
+            raise ConfigError(f"{self._fault}: {error}.") from None
+
+
 def text_chunks(
-    path: Path, key: str, on_read: Callable[[int], None] = lambda position: None
+    path: Path, key: str, on_read: Callable[[int], None] = lambda position: None, member: str | None = None
 ) -> Iterator[str]:
     """The text of a UTF-8, UTF-16 or UTF-32 file, in chunks, with "\\n" for every kind of line end.
 
-    One that is compressed with gzip is unpacked. `on_read` is told how many of its bytes have been read.
+    A compressed one is unpacked. `on_read` is told how many of its bytes have been read.
     """
-    return chain.from_iterable(_read(path, key, on_read, lambda file: [file.read(_CHUNK_CHARACTERS)]))
+    return chain.from_iterable(_read(path, key, on_read, member, lambda file: [file.read(_CHUNK_CHARACTERS)]))
 
 
-def text_lines(path: Path, key: str, on_read: Callable[[int], None] = lambda position: None) -> Iterator[str]:
+def text_lines(
+    path: Path, key: str, on_read: Callable[[int], None] = lambda position: None, member: str | None = None
+) -> Iterator[str]:
     """The same text, line by line."""
-    return chain.from_iterable(_read(path, key, on_read, lambda file: file.readlines(_CHUNK_CHARACTERS)))
+    return chain.from_iterable(
+        _read(path, key, on_read, member, lambda file: file.readlines(_CHUNK_CHARACTERS))
+    )
 
 
 def _read(
-    path: Path, key: str, on_read: Callable[[int], None], next_parts: Callable[[TextIO], list[str]]
+    path: Path,
+    key: str,
+    on_read: Callable[[int], None],
+    member: str | None,
+    next_parts: Callable[[TextIO], list[str]],
 ) -> Iterator[list[str]]:
-    line, encoding = 1, "utf-8"
+    line, encoding, name = 1, "utf-8", f"{path}/{member}" if member else path
     try:
-        with path.open("rb") as raw:
-            binary: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+        with unpacked(path, key, member) as (binary, position):
             encoding = json.detect_encoding(binary.peek(4))
             # Undecodable bytes become lone surrogates, which lets the message give their line.
             file = io.TextIOWrapper(binary, encoding, errors="surrogateescape")
@@ -85,16 +153,14 @@ def _read(
                     line += chunk.count("\n", 0, fault.start())
                     cause = "a NUL byte" if fault[0] == "\0" else f"the byte {ord(fault[0]) & 0xFF:#x}"
                     raise ConfigError(
-                        f"{key}: {path}, line {line}: {cause} is not UTF-8 text, and the file does not say "
+                        f"{key}: {name}, line {line}: {cause} is not UTF-8 text, and the file does not say "
                         "which encoding it has. Save it as UTF-8."
                     )
                 line += chunk.count("\n")
-                on_read(raw.tell())
+                on_read(position())
                 yield parts
     except UnicodeError as error:
-        raise ConfigError(f"{key}: {path} is damaged {encoding} text after line {line}.") from error
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ConfigError(f"{key}: {path} is not a whole gzip file: {error}.") from None
+        raise ConfigError(f"{key}: {name} is damaged {encoding} text after line {line}.") from error
 
 
 def read_text(path: Path, key: str) -> str:
@@ -110,16 +176,16 @@ def cache_folder() -> Path:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Readers see the file whole or not at all."""
     # Several nodes may write at once, and their process ids can be equal.
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    unfinished = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with partial.open("wb") as file:
+        with unfinished.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        unfinished.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
