@@ -1,11 +1,13 @@
-"""The tokens of a large text, kept between runs: one line of JSON, then the bare numbers."""
+"""The tokens of a large text, kept between runs: one line of JSON, the bare numbers, and their checksum."""
 
 import hashlib
 import json
 import os
 import time
+import zlib
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,12 @@ import numpy as np
 
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import cache_folder, replacing
+from hydraspeed.tasks.notices import notices
 from hydraspeed.tasks.tokens import MappedTokens, TokenArray
 
-FORMAT = 1
+FORMAT = 2
+# Up to here, a cache is checked at each start. A larger one only when it has been written to.
+_ALWAYS_CHECKED_BYTES = 1 << 27
 
 
 class TokenCache:
@@ -33,7 +38,8 @@ class TokenCache:
             header = json.loads(file.readline())
             tokens = MappedTokens(self.path, np.dtype(header["dtype"]), file.tell(), header["length"])
             size = tokens.offset + len(tokens) * tokens.dtype.itemsize
-            if header["format"] == FORMAT and os.fstat(file.fileno()).st_size == size:
+            file.seek(size)
+            if header["format"] == FORMAT and is_intact(self.path, 0, size, int(file.read())):
                 return tokens, header["alphabet"]
         return None
 
@@ -45,8 +51,11 @@ class TokenCache:
         line = f"{header}{' ' * (-(len(header) + 1) % 8)}\n".encode()
         try:
             with replacing(self.path) as file:
-                file.write(line)
-                file.writelines(chunk.tobytes() for chunk in chunks)
+                checksum = 0
+                for data in chain([line], (chunk.tobytes() for chunk in chunks)):
+                    file.write(data)
+                    checksum = zlib.crc32(data, checksum)
+                file.write(b"%d" % checksum)
                 if file_version(self._text) != self._version:
                     raise ConfigError(f"task.path: {self._text} changed while it was being read.")
         except OSError as error:
@@ -56,6 +65,27 @@ class TokenCache:
                 f"{length * dtype.itemsize / 2**20:,.0f} MB."
             ) from None
         return MappedTokens(self.path, dtype, len(line), length)
+
+
+def is_intact(path: Path, start: int, size: int, checksum: int) -> bool:
+    """Whether the bytes from `start` up to `size` have this CRC. A crash, or a copy that was cut off, can leave zeros."""
+    with path.open("rb") as file:
+        status, record = os.fstat(file.fileno()), path.with_name(f"{path.name}.checked")
+        version = repr((status.st_ctime_ns, size, checksum)).encode()
+        with suppress(OSError):
+            if record.read_bytes() == version:
+                return True
+        found = 0
+        file.seek(start)
+        while data := file.read(min(1 << 20, size - file.tell())):
+            found = zlib.crc32(data, found)
+            notices().beat()
+        if (file.tell(), found) != (size, checksum):
+            return False
+    if size > _ALWAYS_CHECKED_BYTES:
+        with suppress(OSError):
+            record.write_bytes(version)
+    return True
 
 
 def file_version(text: Path) -> tuple[str, int, int, int]:

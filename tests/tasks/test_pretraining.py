@@ -124,6 +124,22 @@ def test_tokenising_goes_on_where_it_was_cut_off(model, shards, tmp_path, monkey
     assert len(calls) == len(all_calls) - batch + 1
 
 
+@pytest.mark.parametrize("name", ["values", "ends", "facts.json"])
+def test_a_cache_with_zeros_in_it_is_made_again(model, shards, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+    def rows():
+        task = FineTuning(str(model), str(shards), context=16, pack=True)
+        return [[each.tolist() for each in row] for row in task.build_dataset("train")]
+
+    expected = rows()
+    for path in sorted((tmp_path / "cache").rglob(name)):
+        with path.open("r+b") as file:
+            file.seek(16)
+            file.write(bytes(32))
+        assert rows() == expected
+
+
 def test_two_nodes_make_one_cache(model, shards):
     (patch, calls), found = counting_batches(), []
     with patch:

@@ -55,6 +55,18 @@ def test_a_damaged_cache_is_written_again(text, size):
     assert targets(validation(text)) == before
 
 
+@pytest.mark.parametrize("always_checked", [0, 1 << 30])
+def test_and_so_is_one_with_zeros_in_it(text, monkeypatch, always_checked):
+    monkeypatch.setattr("hydraspeed.tasks.token_cache._ALWAYS_CHECKED_BYTES", always_checked)
+    before = targets(validation(text))
+    assert targets(validation(text)) == before
+    [entry] = text.parent.glob("cache/hydraspeed/tokens/*.tokens")
+    with entry.open("r+b") as file:
+        file.seek(-5000, os.SEEK_END)
+        file.write(bytes(4096))
+    assert targets(validation(text)) == before
+
+
 def test_a_cache_that_cannot_be_written_names_the_fix(text):
     (text.parent / "cache").touch()
     with pytest.raises(ConfigError, match="Set XDG_CACHE_HOME"):

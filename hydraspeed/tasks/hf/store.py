@@ -3,7 +3,6 @@
 Arrays are read by position and not mapped, since each touch of a mapping makes far more than one of them resident.
 """
 
-import fcntl
 import os
 import tempfile
 import time
@@ -14,11 +13,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 from numpy.typing import NDArray
 
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import read_json, write_json
+from hydraspeed.tasks.token_cache import is_intact
 
 FORMAT = 1
 Facts = dict[str, Any]
@@ -64,9 +65,9 @@ def made_once(
     folder: Path, dtype: str, blocks: Callable[[Facts], Iterator[Block]], waiting: Callable[[Facts], None]
 ) -> Store:
     """`blocks` gets the facts that an earlier process came to, or none, and goes on from there."""
-    if not _whole_part(folder, dtype).get("done"):
+    if not (_whole_part(folder, dtype).get("done") and _intact_part(folder, dtype)):
         with _alone_in(folder, lambda: waiting(_whole_part(folder, dtype))) as own:
-            if not (facts := _whole_part(own, dtype)).get("done"):
+            if not (facts := _intact_part(own, dtype)).get("done"):
                 _append(own, dtype, facts, blocks(dict(facts)))
             return Store(own, dtype)
     return Store(folder, dtype)
@@ -76,7 +77,7 @@ def _whole_part(folder: Path, dtype: str) -> Facts:
     """No facts if there are none, or if the files do not bear them out."""
     with suppress(OSError, ConfigError, LookupError, TypeError):
         facts = read_json(folder / "facts.json")
-        wanted = {"values": facts["values"] * np.dtype(dtype).itemsize, "ends": 8 * (facts["arrays"] + 1)}
+        wanted = _sizes(facts, dtype)
         sizes = {name: _size(folder / name) for name in wanted}
         if facts["format"] == FORMAT and (
             sizes == wanted or (not facts["done"] and all(sizes[name] >= wanted[name] for name in wanted))
@@ -85,12 +86,34 @@ def _whole_part(folder: Path, dtype: str) -> Facts:
     return {}
 
 
+def _intact_part(folder: Path, dtype: str) -> Facts:
+    """The same, once the content has been checked too."""
+    with suppress(OSError, LookupError, TypeError, ValueError):
+        facts = _whole_part(folder, dtype)
+        checksums = dict(zip(("values", "ends"), facts["checksums"], strict=True))
+        sizes = _sizes(facts, dtype)
+        # The checksum of `ends` begins after its first, which is 0.
+        if is_intact(folder / "values", 0, sizes["values"], checksums["values"]) and is_intact(
+            folder / "ends", 8, sizes["ends"], checksums["ends"]
+        ):
+            return facts
+    return {}
+
+
+def _sizes(facts: Facts, dtype: str) -> dict[str, int]:
+    return {"values": facts["values"] * np.dtype(dtype).itemsize, "ends": 8 * (facts["arrays"] + 1)}
+
+
 def _size(path: Path) -> int:
     with path.open("rb") as file:  # Opening makes NFS ask its server.
         return os.fstat(file.fileno()).st_size
 
 
 def _append(folder: Path, dtype: str, facts: Facts, blocks: Iterator[Block]) -> None:
+    if not facts:
+        # New files, since another run may have the old ones open.
+        for name in ("facts.json", "values", "ends"):
+            (folder / name).unlink(missing_ok=True)
     facts = {"format": FORMAT, "done": False, "arrays": 0, "values": 0, "checksums": [0, 0], **facts}
     with (folder / "values").open("ab") as values, (folder / "ends").open("ab") as ends:
         values.truncate(facts["values"] * np.dtype(dtype).itemsize)
@@ -122,16 +145,18 @@ def _alone_in(folder: Path, waiting: Callable[[], None]) -> Iterator[Path]:
     """The folder, once no other process writes there. A temporary one where it cannot be written to, or locked."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / "lock").open("ab")
-        while True:
-            with suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            waiting()
-            time.sleep(_POLL_S)
-    except OSError:
+        # A soft lock would outlive a killed job.
+        lock = filelock.FileLock(folder / "lock", fallback_to_soft=False)
+        while not lock.is_locked:
+            try:
+                lock.acquire(timeout=_POLL_S)
+            except filelock.Timeout:
+                waiting()
+    except (OSError, NotImplementedError):
         with tempfile.TemporaryDirectory(prefix="hydraspeed-") as scratch:
             yield Path(scratch)
     else:
-        with lock:
+        try:
             yield folder
+        finally:
+            lock.release()
