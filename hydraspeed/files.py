@@ -12,7 +12,7 @@ import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
@@ -65,11 +65,23 @@ def zip_members(path: Path, key: str) -> list[str] | None:
     with path.open("rb") as raw:
         if _compression(raw) != "zip":
             return None
-        try:
-            names = zipfile.ZipFile(raw).namelist()
-        except zipfile.BadZipFile as error:
-            raise ConfigError(f"{key}: {path} is not a whole zip file: {error}.") from None
+    names = _archive(path, key, _version(path)).namelist()
     return sorted(each for each in names if not re.search(r"(^|/)(\.(?!\.?/)|__MACOSX/)|/$", each))
+
+
+def _version(path: Path) -> object:
+    """With the process, since a forked one would share its place in the file."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_ctime_ns, os.getpid()
+
+
+@lru_cache(1)
+def _archive(path: Path, key: str, version: object) -> zipfile.ZipFile:
+    """Kept open, since listing it again for each of many members would take hours."""
+    try:
+        return zipfile.ZipFile(path)
+    except zipfile.BadZipFile as error:
+        raise ConfigError(f"{key}: {path} is not a whole zip file: {error}.") from None
 
 
 def _compression(file: io.BufferedReader) -> str | None:
@@ -81,23 +93,21 @@ def unpacked(path: Path, key: str, member: str | None = None) -> Iterator[tuple[
     """A file's bytes, or those of one in a zip archive, and a function that says how far the file is read."""
     with path.open("rb") as raw:
         file: Any = raw
-        # Twice for a compressed file in an archive.
-        for _ in range(2):
-            if not (name := _compression(file)):
-                break
+        position = raw.tell
+        if _compression(raw) == "zip":
+            members = [member] if member else zip_members(path, key) or []
+            if len(members) != 1:
+                raise ConfigError(f"{key}: {path} is an archive, and not of one file. Unpack it.")
+            archive: Any = _archive(path, key, _version(path))
+            file = io.BufferedReader(_Unpacking(partial(archive.open, members[0]), "zip", path, key))
+            position = archive.fp.tell
+        if name := _compression(file):
             from fsspec.compression import compr
 
-            if name not in compr:
-                raise ConfigError(f"{key}: {path} is compressed with {name}. Unpack it, or install {name}.")
-            if name == "zip" and (member is None or file is not raw):
-                member, *others = (file is raw and zip_members(path, key)) or ["", ""]
-                if others:
-                    raise ConfigError(f"{key}: {path} is an archive, and not of one file. Unpack it.")
-            options = {"filename": member} if name == "zip" else {}
-            file = io.BufferedReader(
-                _Unpacking(partial(compr[name], file, mode="rb", **options), name, path, key)
-            )
-        yield file, raw.tell
+            if name == "zip" or name not in compr:
+                raise ConfigError(f"{key}: {path} holds {name} data, which cannot be read. Unpack it.")
+            file = io.BufferedReader(_Unpacking(partial(compr[name], file, mode="rb"), name, path, key))
+        yield file, position
 
 
 class _Unpacking(io.RawIOBase):

@@ -28,10 +28,14 @@ class TextSource:
         return str(self.path or "Python's own documentation")
 
 
-def part(items: Any, split: str, val_fraction: float) -> Any:
-    """The end of a corpus is for validation."""
+def require_split(split: str) -> None:
     if split not in ("train", "val"):
         raise ConfigError(f"This task has no split '{split}', only train and val.")
+
+
+def part(items: Any, split: str, val_fraction: float) -> Any:
+    """The end of a corpus is for validation."""
+    require_split(split)
     boundary = int(len(items) * (1 - val_fraction))
     return items[:boundary] if split == "train" else items[boundary:]
 

@@ -68,7 +68,7 @@ class TokenCache:
 
 
 def is_intact(path: Path, start: int, size: int, checksum: int) -> bool:
-    """Whether the bytes from `start` up to `size` have this CRC. A crash, or a copy that was cut off, can leave zeros."""
+    """Whether the bytes from `start` up to `size` have this CRC. A crash can leave zeros among them."""
     with path.open("rb") as file:
         status, record = os.fstat(file.fileno()), path.with_name(f"{path.name}.checked")
         version = repr((status.st_ctime_ns, size, checksum)).encode()

@@ -13,7 +13,7 @@ from hydraspeed.dropin.config import read_config
 from hydraspeed.engine.checkpoint.reader import Checkpoint
 from hydraspeed.errors import CheckpointError, ConfigError
 from hydraspeed.files import read_text
-from hydraspeed.tasks.hf.corpus import contents
+from hydraspeed.tasks.hf.reader import Reader
 from hydraspeed.tasks.hf.sources import DataFile
 from tests.commands import ROOT, here
 
@@ -22,7 +22,7 @@ ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 
 
 def texts_of(path):
-    return [text for _, _, text in contents(DataFile(path, "json", "key"), "text")]
+    return [each.content for _, each in Reader().records(DataFile(path, "json", "key"))]
 
 
 def soup(*pieces, most=12):

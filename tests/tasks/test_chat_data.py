@@ -85,7 +85,7 @@ def learnt(tokens, coder):
 )
 def test_the_targets_are_each_answer_and_its_end(template, expected):
     coder, chat = tokenizer(template), turns("q", " a ", "a", "q")
-    tokens, was_cut, _ = ChatFormat(coder, None, "model").encode(Conversation(chat), 999)
+    [tokens], was_cut, *_ = ChatFormat(coder, None, "model").encode(Conversation(chat), 999)
     assert (learnt(tokens.tolist(), coder), was_cut) == (expected, False)
     assert coder.apply_chat_template(chat, tokenize=False).startswith(coder.decode(token_ids(tokens)))
 
@@ -101,7 +101,7 @@ CODER = tokenizer()
     )
 )
 def test_whatever_the_turns_say(texts):
-    tokens, *_ = ChatFormat(CODER, None, "model").encode(Conversation(turns(*texts)), 999)
+    [tokens], *_ = ChatFormat(CODER, None, "model").encode(Conversation(turns(*texts)), 999)
     assert learnt(tokens.tolist(), CODER) == [f"{text}<|im_end|>" for text in texts[1::2]]
 
 
@@ -114,7 +114,9 @@ def test_a_tool_call_is_learnt_and_its_result_is_not():
         {"role": "assistant", "content": "", "tool_calls": ["f"]},
         {"role": "tool", "content": "7"},
     ]
-    tokens, *_ = ChatFormat(coder, None, "model").encode(Conversation([*chat, turns("", "It is 7")[1]]), 999)
+    [tokens], *_ = ChatFormat(coder, None, "model").encode(
+        Conversation([*chat, turns("", "It is 7")[1]]), 999
+    )
     assert learnt(tokens.tolist(), coder) == ['["f"]<|im_end|>', "It is 7<|im_end|>"]
 
 
@@ -245,22 +247,22 @@ GOOD = json.dumps(MESSAGES[0])
         ("a.jsonl", GOOD + '\n{"messages": "Hi"}', "line 2: 'messages' must be a list"),
         (
             "a.jsonl",
-            '{"prompt": "Hi", "response": "Ho"}',
+            '{"prompt": "Hi", "retort": "Ho"}',
             "line 1 has no field 'text'.* prompt and completion",
         ),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "Hi"}]}', "nothing to learn"),
-        ("a.json", f"[\n{GOOD},\n{{'a': 1}}]", "line 3, record 2 is not JSON"),
-        ("a.json", f"[\n{GOOD},\n7]", "line 3, record 2 is not an object"),
-        ("a.json", f"[{GOOD}", "ends without its closing bracket"),
+        ("a.json", f"[\n{GOOD},\n{{'a': 1}}]", "line 3 is not JSON"),
+        ("a.json", f"[\n{GOOD},\n7]", "record 2 is not an object"),
+        ("a.json", f"[{GOOD}", "line 1 is not JSON"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f', "line 4 is not CSV: it has 3 cells"),
         ("a.csv", 'prompt,completion\na,b\n"open,c\nd,e', "line 3 is not CSV"),
-        ("a.csv", "My report,\nprompt,completion\na,b", "line 2 has no field .* title"),
+        ("a.csv", "My report,\ntext,id\na,b", "line 2 has no field .* title"),
         (
             "a.csv",
             "prompt,completion\n\"[{'role': 'user', 'content': 'cut\",b",
             "line 2: 'prompt' must be a list",
         ),
-        ("a.jsonl", '{"instruction": null, "input": "", "output": "a"}', "'instruction' must be a string"),
+        ("a.jsonl", '{"instruction": null, "output": "a"}', "'instruction' must be a string"),
         ("a.jsonl", GOOD.replace('"role"', '"weight": 0.5, "role"'), "weight 0.5, which must be 0 or 1"),
         ("a.parquet", "PAR1", "not a whole Parquet file"),
     ],
@@ -320,9 +322,12 @@ def test_the_cache_serves_until_the_file_or_the_tokenizer_changes(clean, tmp_pat
 
 
 def test_val_path_takes_the_place_of_the_files_end(model, clean, tmp_path):
-    path, other = write_chats(tmp_path / "a.jsonl"), write_lines(tmp_path / "b.jsonl", COMPLETIONS)
+    path, other = (
+        write_chats(tmp_path / "a.jsonl", CHATS[2:4]),
+        write_lines(tmp_path / "b.jsonl", COMPLETIONS),
+    )
     task = FineTuning(str(model), str(path), val_path={"near": str(path), "far": str(other)})
-    assert len(task.build_dataset("train")) == len(task.build_dataset("val")["near"]) == len(CHATS)
+    assert len(task.build_dataset("train")) == len(task.build_dataset("val")["near"]) == 2
     assert [each.tolist() for each in task.build_dataset("val")["far"]] == clean
 
 
@@ -356,9 +361,6 @@ def test_no_shard_of_a_folder_is_passed_over(model, clean, tmp_path):
     (tmp_path / "data" / "z.jsonl").symlink_to(tmp_path / "gone")
     with pytest.raises(ConfigError, match=r"z\.jsonl cannot be read"):
         samples_of(model, tmp_path / "data")
-    (tmp_path / "data" / "y.jsonl.zst").write_bytes(b"\x28\xb5\x2f\xfd")
-    with pytest.raises(ConfigError, match=r"y\.jsonl\.zst is compressed, but not with gzip"):
-        samples_of(model, tmp_path / "data")
 
 
 def test_files_for_validation_in_the_training_folder(model, clean, tmp_path):
@@ -366,6 +368,7 @@ def test_files_for_validation_in_the_training_folder(model, clean, tmp_path):
     held_out = write_chats(tmp_path / "validation-0.jsonl", [turns("Secret", "Yes")])
     with (notices := Notices()).listening():
         assert samples_of(model, tmp_path, val_path=str(held_out)) == clean
-        assert "trained on too" not in notices.facts["Tokens"]
-        assert len(samples_of(model, tmp_path)) == len(clean) + 1
-    assert "validation-0.jsonl is trained on too" in notices.facts["Tokens"]
+        assert "Not read" not in notices.facts
+        assert samples_of(model, tmp_path) == clean
+    assert "validation-0.jsonl" in notices.facts["Not read"]
+    assert len(samples_of(model, tmp_path, rules=1)) == len(clean) + 1

@@ -4,12 +4,14 @@ import json
 
 import pytest
 
+from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.hf.chat import ChatFormat, token_ids
-from hydraspeed.tasks.hf.conversations import BadRecord, content_of
+from hydraspeed.tasks.hf.conversations import BadRecord
+from hydraspeed.tasks.hf.records import record_of
 from hydraspeed.tasks.notices import Notices
 from tests.tasks.chat_templates import STYLES, call_or, loop, tokenizer_of
 from tests.tasks.test_chat_data import learnt
-from tests.tasks.tiny_models import samples_of, save_model, tokenizer, turns, write_lines
+from tests.tasks.tiny_models import CHATML, samples_of, save_model, tokenizer, turns, write_lines
 
 FUNCTION = {"name": "f", "arguments": {"x": 1}}
 WRITTEN = json.dumps(FUNCTION)
@@ -29,9 +31,27 @@ def answer(content, **more):
     return {"role": "assistant", "content": content, **more}
 
 
-def targets(coder, messages, **record):
-    conversation = content_of({"messages": messages, **record}, "text", False)
-    return learnt(ChatFormat(coder, None, "model").encode(conversation, 9999)[0].tolist(), coder)
+def samples(coder, messages, is_earlier=False, **record):
+    conversation = record_of({"messages": messages, **record}).content
+    found = ChatFormat(coder, None, "model", is_earlier).encode(conversation, 9999).samples
+    return [each.tolist() for each in found]
+
+
+def targets(coder, messages, **options):
+    return [text for each in samples(coder, messages, **options) for text in learnt(each, coder)]
+
+
+def assert_learnt_as_prompted(coder, chat, answers):
+    """Each answer is the end of a sample, and follows the prompt that transformers gives the model for it."""
+    prompts = [
+        coder.apply_chat_template(chat[:number], add_generation_prompt=True, tokenize=False)
+        for number, each in enumerate(chat)
+        if each["role"] == "assistant"
+    ]
+    found = [(coder.decode(list(map(token_ids, each))), learnt(each, coder)) for each in samples(coder, chat)]
+    assert sorted(found) == sorted(
+        (one + other, [other]) for one, other in zip(prompts, answers, strict=True)
+    )
 
 
 ANSWERS = {
@@ -56,10 +76,48 @@ def test_all_that_the_model_must_write_is_learnt_and_nothing_else(style, first):
     assert targets(tokenizer_of(style), [*first, *turns("2", " <a>\n", "<a>", "2")]) == ANSWERS[style]
 
 
-@pytest.mark.parametrize("last", [answer("<think>\nHm\n</think>\n\nb"), answer("b", reasoning_content="Hm")])
-def test_thoughts_are_learnt_with_the_token_that_opens_them(last):
-    found = targets(tokenizer_of("qwen3"), [*turns("q"), last, *turns("r"), last])
-    assert found == ["b<|im_end|>", "<think>\nHm\n</think>\n\nb<|im_end|>"]
+THOUGHT = "<think>\nHm\n</think>\n\n"
+THINKING = [answer(f"{THOUGHT}b"), answer("b", reasoning_content="Hm"), answer("b", thinking="Hm")]
+# As DeepSeek-R1's, which cuts the thoughts out of every answer, and opens them in its prompt.
+OPENING = CHATML.replace("assistant\n", "assistant\n<think>\n")
+CUTTING = OPENING.replace("m.content", "m.content.split('</think>')[-1]")
+
+
+@pytest.mark.parametrize("thinking", THINKING)
+def test_thoughts_are_learnt_though_the_template_drops_them_from_earlier_turns(thinking):
+    coder, chat = tokenizer_of("qwen3"), [*turns("q"), thinking, *turns("r"), thinking]
+    assert_learnt_as_prompted(coder, chat, [f"{THOUGHT}b<|im_end|>"] * 2)
+    assert targets(coder, chat, is_earlier=True) == ["b<|im_end|>", f"{THOUGHT}b<|im_end|>"]
+
+
+@pytest.mark.parametrize("thinking", THINKING)
+@pytest.mark.parametrize("opens", [True, False])
+def test_or_from_all(thinking, opens):
+    coder = tokenizer(CUTTING if opens else CUTTING.replace("<think>\n", ""))
+    expected = f"{THOUGHT}b<|im_end|>".removeprefix("<think>\n" * opens)
+    assert_learnt_as_prompted(coder, [*turns("q"), thinking, *turns("r"), thinking], [expected] * 2)
+
+
+def test_what_the_prompt_writes_is_not_learnt():
+    assert_learnt_as_prompted(tokenizer(OPENING), [*turns("q"), THINKING[0]], ["Hm\n</think>\n\nb<|im_end|>"])
+
+
+@pytest.mark.parametrize(
+    ("template", "last", "message"),
+    [
+        (CHATML, THINKING[1], "no place for the thoughts of message 2"),
+        (CUTTING.replace("<think>\n", "</think>"), THINKING[0], "no place for the thoughts"),
+        (CHATML, answer("b", aside="said in a whisper"), "has text in 'aside'"),
+    ],
+)
+def test_text_that_has_no_place_is_refused(template, last, message):
+    with pytest.raises(BadRecord, match=message):
+        targets(tokenizer(template), [*turns("q"), last])
+
+
+def test_a_system_message_that_only_a_prompt_has_is_seen():
+    chat = [SYSTEM, *turns("q", "a", "r", "b")]
+    assert_learnt_as_prompted(tokenizer_of("mistral"), chat, [" a</s>", " b</s>"])
 
 
 CALLS = {
@@ -78,7 +136,24 @@ CALLS = {
 )
 def test_calls_are_learnt_and_results_are_not(style, function):
     chat = [*turns("q"), call("Wait", function), RESULT, call(None, function), RESULT, answer("2")]
-    assert targets(tokenizer_of(style), chat, tools=[FUNCTION]) == [*CALLS[style], ANSWERS[style][1]]
+    expected = [*CALLS[style], ANSWERS[style][1]]
+    if style == "harmony":
+        expected = [*expected[1:], f"<|to|>self<|text|>Wait<|end|><|start|>assistant{expected[0]}"]
+    assert targets(tokenizer_of(style), chat, tools=[FUNCTION]) == expected
+
+
+@pytest.mark.parametrize("style", ["llama3", "qwen2.5"])
+@pytest.mark.parametrize(
+    "message",
+    [
+        answer(None, tool_calls=[FUNCTION]),
+        answer(None, tool_calls=[{"name": "f", "arguments": '{"x":1}'}]),
+        answer(None, function_call={"name": "f", "arguments": '{"x":1}'}),
+        {"from": "function_call", "value": WRITTEN},
+    ],
+)
+def test_a_call_in_another_layout_is_learnt_alike(style, message):
+    assert targets(tokenizer_of(style), [*turns("q"), message]) == [CALLS[style][1]]
 
 
 @pytest.mark.parametrize("style", CALLS)
@@ -110,8 +185,8 @@ def test_calls_in_a_row_are_each_learnt():
 
 
 def test_the_date_is_the_same_on_any_day():
-    coder, conversation = tokenizer_of("llama3"), content_of({"messages": turns("q", "a")}, "text", False)
-    tokens = ChatFormat(coder, None, "model").encode(conversation, 999).tokens
+    coder, conversation = tokenizer_of("llama3"), record_of({"messages": turns("q", "a")}).content
+    [tokens] = ChatFormat(coder, None, "model").encode(conversation, 999).samples
     assert coder.decode(token_ids(tokens)).startswith("01 Jan 2025<|head|>")
 
 
@@ -122,9 +197,10 @@ def test_the_date_is_the_same_on_any_day():
         call_or("{{ m.tool_calls[0].function.arguments }}!", "{{ m.content }}"),
     ],
 )
-def test_a_template_that_wants_arguments_as_text_gets_them_so(body):
-    chat = [*turns("q"), call(None, {"name": "f", "arguments": '{"x":1}'})]
-    assert targets(tokenizer(loop(f"<|im_start|>{body}<|im_end|>")), chat) == ['{"x":1}!<|im_end|>']
+@pytest.mark.parametrize(("arguments", "text"), [('{"x":1}', '{"x":1}'), ({"x": "é"}, '{"x": "é"}')])
+def test_a_template_that_wants_arguments_as_text_gets_them_so(body, arguments, text):
+    chat = [*turns("q"), call(None, {"name": "f", "arguments": arguments})]
+    assert targets(tokenizer(loop(f"<|im_start|>{body}<|im_end|>")), chat) == [f"{text}!<|im_end|>"]
 
 
 @pytest.mark.parametrize("content", [None, "Wait"])
@@ -144,16 +220,16 @@ def test_calls_may_be_text_or_an_empty_list():
     assert targets(coder, chat) == [CALLS["qwen2.5"][1], "2<|im_end|>"]
 
 
-@pytest.mark.parametrize(("style", "dropped"), [("mistral", "In 1,"), ("gemma", "In 2,")])
-def test_the_run_says_what_the_template_has_dropped(tmp_path, style, dropped):
-    chat = turns(" q ", "a")
+def test_what_the_template_drops_is_counted_and_in_most_refused(tmp_path):
+    model, chat = save_model(tmp_path, template=STYLES["gemma"][0]), turns(" q ", "a")
     records = [
         {"messages": chat},
         {"messages": [SYSTEM, *chat]},
         *[{"messages": chat, "tools": [FUNCTION]}] * 2,
     ]
     with (notices := Notices()).listening():
-        samples_of(
-            save_model(tmp_path, template=STYLES[style][0]), write_lines(tmp_path / "a.jsonl", records)
-        )
-    assert f"{dropped} the chat template drops" in notices.facts["Chats"]
+        samples_of(model, write_lines(tmp_path / "a.jsonl", records))
+    assert "In 2, the chat template drops" in notices.facts["Chats"]
+    assert notices.counts["conversations_without_context"] == 2
+    with pytest.raises(ConfigError, match=r"in 2 of the 3 .* drops the tools"):
+        samples_of(model, write_lines(tmp_path / "b.jsonl", records[1:]))

@@ -122,7 +122,7 @@ def test_json_lines_as_people_save_them_give_the_same_samples(tiny, tmp_path, na
     [
         ('{"text": "cut', " is not JSON"),
         ('["text"]', " is not an object"),
-        ('{"Text": "a"}', " has no field 'text'. Did you mean 'Text'"),
+        ('{"texts": "a"}', " has no field 'text'. Did you mean 'texts'"),
         ('{"text": null}', ": 'text' must be a string, not null"),
         ('{"text": "\\ud83d"}', ".* half of a character"),
     ],

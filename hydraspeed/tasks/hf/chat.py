@@ -1,6 +1,6 @@
 """A conversation's tokens, and which of them the assistant has written."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,20 +10,24 @@ from numpy.typing import NDArray
 from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.hf.conversations import Conversation
 from hydraspeed.tasks.hf.template import Span, Template
+from hydraspeed.tasks.hf.transcripts import Transcripts
+
+# In tokens. Cutting a text changes only its last few.
+_MARGIN = 1024
 
 
 class Encoded(NamedTuple):
-    # Up to the last target within the context. A token that is no target is stored as its complement, ~token.
-    tokens: NDArray[np.int32]
+    # Each up to its last target within the context. A token that is no target is stored as its complement, ~token.
+    samples: list[NDArray[np.int32]]
     # Whether a target lay beyond the context.
     was_cut: bool
-    # Whether the template has left out the tools, or a message that the answers may rest on.
-    lacks_context: bool
+    lacks_context: bool = False
+    lacks_words: bool = False
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any, template: str | None, model: str) -> None:
-        self._tokenizer, self._model = tokenizer, model
+    def __init__(self, tokenizer: Any, template: str | None, model: str, is_earlier: bool = False) -> None:
+        self._tokenizer, self._model, self._is_earlier = tokenizer, model, is_earlier
         self._template = Template(tokenizer, template, model)
 
     def encode(self, conversation: Conversation, context: int) -> Encoded:
@@ -31,18 +35,39 @@ class ChatFormat:
             raise ConfigError(
                 f"task.model: the tokenizer of {self._model} gives no offsets, which conversations need."
             )
-        plain = conversation.is_completion and not self._template.exists
-        if plain:
-            prompt, completion = (each["content"] for each in conversation.messages)
-            text = prompt + completion
-        else:
-            conversation = self._template.fitted(conversation)
-            text = (
-                self._template.render(conversation.messages, conversation.tools)
-                if conversation.messages
-                else ""
+        if not conversation.messages:
+            return Encoded([], False)
+        if conversation.is_completion and not self._template.exists:
+            return self._joined(conversation, context)
+        transcripts = Transcripts(self._template, conversation, self._is_earlier)
+        samples, was_cut = [], False
+        for text, spans in transcripts:
+            own = _within(self._masked(text, spans, context), context)
+            samples += own.samples
+            was_cut |= own.was_cut
+        return Encoded(samples, was_cut, transcripts.lacks_context, transcripts.lacks_words)
+
+    def _joined(self, conversation: Conversation, context: int) -> Encoded:
+        prompt, completion = conversation.messages
+        if completion.get("weight") == 0:
+            return Encoded([], False)
+        text = prompt["content"] + completion["content"]
+        tokens = self._masked(text, [(len(prompt["content"]), len(text))], context).tolist()
+        first, last = start_and_end_tokens(self._tokenizer)
+        if not self._is_earlier:
+            first, last = lacking(list(map(token_ids, tokens)), first, last)
+        return _within(np.array([*(~each for each in first), *tokens, *last], np.int32), context)
+
+    def _masked(self, text: str, spans: Iterable[Span], context: int) -> NDArray[np.int32]:
+        # Only its start, since a tokenizer needs a hundred times the memory of its input.
+        length = 16 * context + _MARGIN
+        while True:
+            encoded = self._tokenizer(
+                text[:length], add_special_tokens=False, return_offsets_mapping=True, verbose=False
             )
-        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            if length >= len(text) or len(encoded["input_ids"]) > context + _MARGIN:
+                break
+            length *= 4
         tokens = np.array(encoded["input_ids"], np.int32)
         begins, ends = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
         # Such a token may swallow the spaces beside it, which belong to another's text.
@@ -51,21 +76,14 @@ class ChatFormat:
             begins[place] += len(own) - len(own.lstrip())
             ends[place] = begins[place] + len(own.strip())
         is_target = np.zeros(len(tokens), bool)
-        for start, end in [(len(prompt), len(text))] if plain else self._turns(conversation, text):
+        for start, end in spans:
             # A token of spaces may have an empty span, at their end.
-            own = np.flatnonzero((ends > start) & ((begins < end) | (ends <= end)))
-            is_target[own] = True
-            if len(own) and own[-1] >= context:
+            is_target |= (ends > start) & ((begins < end) | (ends <= end))
+            # The last token stands for the rest of the text.
+            is_target[-1:] |= end > length
+            if is_target[context:].any():
                 break
-        tokens = np.where(is_target, tokens, ~tokens)
-        if plain:
-            first, last = start_and_end_tokens(self._tokenizer)
-            tokens = np.array([*(~each for each in first), *tokens, *last], np.int32)
-        # The first token is never a target.
-        targets = np.flatnonzero(tokens[1:] >= 0) + 1
-        kept = targets[targets < context]
-        lacks_context = not plain and self._template.leaves_out_context(conversation, text)
-        return Encoded(tokens[: kept[-1] + 1 if len(kept) else 0], len(kept) < len(targets), lacks_context)
+        return np.where(is_target, tokens, ~tokens)
 
     @property
     def end_token(self) -> int | None:
@@ -75,16 +93,22 @@ class ChatFormat:
         last = self._tokenizer(self._template.last_ending, add_special_tokens=False)["input_ids"][-1:]
         return int(last[0]) if last and last[0] in self._tokenizer.added_tokens_decoder else None
 
-    def _turns(self, conversation: Conversation, text: str) -> Iterator[Span]:
-        for number, message in enumerate(conversation.messages):
-            # A weight of 0 is how OpenAI's files keep a turn out of the loss.
-            if message["role"] == "assistant" and message.get("weight") != 0:
-                yield self._template.turn(conversation, number, text)
-
     @cached_property
     def _greedy_tokens(self) -> list[int]:
         added = self._tokenizer.added_tokens_decoder.items()
         return [token for token, each in added if (each.lstrip or each.rstrip) and each.content.strip()]
+
+
+def _within(tokens: NDArray[np.int32], context: int) -> Encoded:
+    # The first token is never a target.
+    targets = np.flatnonzero(tokens[1:] >= 0) + 1
+    kept = targets[targets < context]
+    return Encoded([tokens[: kept[-1] + 1]] if len(kept) else [], len(kept) < len(targets))
+
+
+def lacking(tokens: list[int], first: list[int], last: list[int]) -> tuple[list[int], list[int]]:
+    """Of the start and end tokens, those that a text does not spell out itself."""
+    return first * (tokens[:1] != first), last * (tokens[-1:] != last)
 
 
 def start_and_end_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, chain, islice, pairwise
 from typing import Any, NamedTuple
@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import cache_folder
 from hydraspeed.tasks.hf import store
-from hydraspeed.tasks.hf.chat import ChatFormat, token_ids
-from hydraspeed.tasks.hf.conversations import BadRecord, Conversation, content_of
+from hydraspeed.tasks.hf.chat import ChatFormat, lacking, token_ids
+from hydraspeed.tasks.hf.conversations import BadRecord, Conversation
 from hydraspeed.tasks.hf.documents import Cutter, Encoder, between_words
 from hydraspeed.tasks.hf.pretrained import Pretrained
-from hydraspeed.tasks.hf.rows import rows
+from hydraspeed.tasks.hf.reader import Reader
 from hydraspeed.tasks.hf.samples import Samples
 from hydraspeed.tasks.hf.sources import DataFile
 from hydraspeed.tasks.hf.store import Block, Facts
@@ -25,10 +25,17 @@ from hydraspeed.tasks.notices import notices
 from hydraspeed.tasks.token_cache import file_version
 
 # Raised when the same files come to give other samples, which outdates the caches.
-_EDITION = 4
+_EDITION = 5
 _TEXT_CONTEXT, _CHAT_CONTEXT = 128, 2048
 # For each core, a batch has this many records or characters, whichever comes first.
 _RECORDS, _CHARACTERS = 256, 1 << 17
+# A longer record is tokenised in passages, as a plain text is.
+_LONG_RECORD = 1 << 20
+_COUNTED = (
+    *("conversations", "cut", "without_targets", "harmed", "lacking", "without_words", "split"),
+    *("documents", "empty", "characters", "with_field", "highest"),
+)
+_NAMED_FIELDS = 20
 _QUIET_BYTES = 1 << 20
 # From here on, the cache's whole size can be foreseen.
 _TELLING_BYTES = 1 << 26
@@ -42,19 +49,9 @@ class _Piece(NamedTuple):
     content: str | Conversation
     place: str = ""
     has_field: bool = False
+    unread: Mapping[str, int] = {}
     begins: bool = True
     ends: bool = True
-
-
-def contents(
-    file: DataFile, field: str, on_read: Any = lambda position: None
-) -> Iterator[tuple[str, Any, str | Conversation]]:
-    """Each record's place, its row, and what it holds."""
-    for place, row in rows(file, on_read):
-        try:
-            yield place, row, content_of(row, field, file.kind == "csv")
-        except BadRecord as fault:
-            raise fault.at(place, file.key) from None
 
 
 class Corpus:
@@ -62,11 +59,11 @@ class Corpus:
         self,
         files: Sequence[DataFile],
         pretrained: Pretrained,
-        field: str,
+        reader: Reader,
         context: int | None,
         template: str | None,
     ) -> None:
-        self._files, self._pretrained, self._field, self._template = files, pretrained, field, template
+        self._files, self._pretrained, self._reader, self._template = files, pretrained, reader, template
         self._key = files[0].key
         limit = getattr(pretrained.config, "max_position_embeddings", None) or sys.maxsize
         if context and context > limit:
@@ -77,9 +74,15 @@ class Corpus:
             context or min(each, limit) for each in (_TEXT_CONTEXT, _CHAT_CONTEXT)
         )
         self._encoder = Encoder(pretrained.tokenizer)
-        self._chat = ChatFormat(pretrained.tokenizer, template, pretrained.name)
+        self._chat = ChatFormat(pretrained.tokenizer, template, pretrained.name, reader.is_earlier)
         self._bytes_read = 0
-        self._sizes = list(accumulate((each.size for each in files), initial=0))
+        # The files of one archive follow each other, and it counts once.
+        sizes = (
+            each.size * (later is None or later.path != each.path)
+            for each, later in pairwise([*files, None])
+            if each
+        )
+        self._sizes = list(accumulate(sizes, initial=0))
         self._shown_percent = -1
 
     def samples(self) -> Samples:
@@ -91,7 +94,7 @@ class Corpus:
             else sorted(tokenizer.get_vocab().items())
         )
         settings = (
-            self._field,
+            self._reader,
             self._text_context,
             self._chat_context,
             self._template or tokenizer.chat_template,
@@ -130,19 +133,20 @@ class Corpus:
         if facts.get("conversations") and not facts["arrays"]:
             raise ConfigError(
                 f"{self._key}: no conversation has a turn of the assistant within its first {self._chat_context} "
-                "tokens, so there is nothing to learn. Check the roles, and task.context."
+                "tokens, so there is nothing to learn. Check the roles, the answers' weights, and task.context."
             )
 
     def _versions(self) -> list[object]:
-        return [(each.kind, file_version(each.path) if each.path else sys.version) for each in self._files]
+        return [
+            (each.kind, each.member, file_version(each.path) if each.path else sys.version)
+            for each in self._files
+        ]
 
     def _blocks(self, facts: Facts, versions: list[object]) -> Iterator[Block]:
         """While one batch is tokenised, the next is read and the last is written."""
-        tally = Counter(
-            {
-                name: facts.get(name, 0)
-                for name in ("conversations", "cut", "without_targets", "lacking", "with_field", "highest")
-            }
+        tally, unread = (
+            Counter({name: facts.get(name, 0) for name in _COUNTED}),
+            Counter[str](facts.get("unread")),
         )
         cutter, written = Cutter(self._text_context, facts.get("held", [])), 4 * facts.get("values", 0)
         if facts:
@@ -163,6 +167,8 @@ class Corpus:
                 if following is not None and not self._encoder.is_thread_safe:
                     following[1].result()
                 self._cut(batch, iter(encoded.result()), cutter, tally)
+                for piece in batch:
+                    unread.update(piece.unread)
                 flat, lengths = cutter.take()
                 tally["highest"] = max(tally["highest"], int(token_ids(flat).max(initial=0)))
                 percent, written = 100 * bytes_read // max(1, self._sizes[-1]), written + flat.nbytes
@@ -172,6 +178,7 @@ class Corpus:
                     "next": (batch[-1].file, batch[-1].number + 1),
                     "held": cutter.held,
                     "percent": percent,
+                    "unread": dict(unread.most_common(_NAMED_FIELDS)),
                 }
                 yield (
                     flat,
@@ -196,35 +203,59 @@ class Corpus:
 
         file = self._files[which]
         if file.kind != "text":
-            for number, (place, row, content) in enumerate(contents(file, self._field, on_read)):
-                has_field = self._field in row or (
-                    file.kind == "csv" and self._field.lower() in map(str.lower, row)
-                )
-                yield _Piece(which, number, content, place, has_field)
+            pieces: Iterator[_Piece] = (
+                each
+                for place, (content, has_field, unread) in self._reader.records(file, on_read)
+                for each in self._in_passages(_Piece(which, 0, content, place, has_field, unread))
+            )
         elif any(chunk.strip() for chunk in file.chunks()):
-            # In passages, because a tokenizer needs many times the memory of its input.
-            for number, (passage, following) in enumerate(
-                pairwise(chain(between_words(file.chunks(on_read)), [None]))
-            ):
-                yield _Piece(which, number, passage or "", begins=number == 0, ends=following is None)
+            pieces = _passages(which, file.chunks(on_read))
+        else:
+            return
+        for number, piece in enumerate(pieces):
+            yield piece._replace(number=number)
+
+    def _in_passages(self, piece: _Piece) -> Iterator[_Piece]:
+        text = piece.content
+        if not isinstance(text, str) or len(text) <= _LONG_RECORD or self._reader.is_earlier:
+            yield piece
+            return
+        chunks = (text[start : start + _CHARACTERS] for start in range(0, len(text), _CHARACTERS))
+        for each in _passages(piece.file, chunks):
+            yield piece._replace(content=each.content, ends=each.ends) if each.begins else each
 
     def _cut(
         self, batch: list[_Piece], encoded: Iterator[list[int]], cutter: Cutter, tally: Counter[str]
     ) -> None:
-        start, end = self._encoder.start, self._encoder.end
         tally["with_field"] += sum(each.has_field for each in batch)
         for piece in batch:
             if isinstance(piece.content, str):
-                tokens = next(encoded)
-                if piece.content or not piece.begins:
+                tokens, start, end = next(encoded), self._encoder.start, self._encoder.end
+                is_empty = piece.begins and not piece.content
+                if not self._reader.is_earlier:
+                    start, end = lacking(tokens, start, end)
+                    is_empty = piece.begins and piece.ends and not piece.content.strip()
+                if not is_empty:
                     cutter.add(start * piece.begins + tokens + end * piece.ends, piece.ends)
+                tally["documents"] += piece.begins
+                tally["empty"] += is_empty
+                tally["characters"] += len(piece.content)
                 continue
             try:
-                sample, was_cut, lacking = self._chat.encode(piece.content, self._chat_context)
+                chat = self._chat.encode(piece.content, self._chat_context)
             except BadRecord as fault:
                 raise fault.at(piece.place, self._key) from None
-            tally.update(conversations=1, cut=was_cut, without_targets=not len(sample), lacking=lacking)
-            cutter.add_whole(sample.tolist())
+            tally.update(
+                conversations=1,
+                cut=chat.was_cut,
+                without_targets=not chat.samples,
+                harmed=chat.was_cut or not chat.samples,
+                lacking=chat.lacks_context,
+                without_words=chat.lacks_words,
+                split=len(chat.samples) > 1,
+            )
+            for sample in chat.samples:
+                cutter.add_whole(sample.tolist())
 
     def _wait(self, facts: Facts) -> None:
         self._show("tokenising in another process", facts.get("percent", 0))
@@ -243,6 +274,12 @@ class Corpus:
                 raise OSError(
                     f"they will need about {needed / 1e9:,.1f} GB more, and {free / 1e9:,.1f} GB are free"
                 )
+
+
+def _passages(file: int, chunks: Iterable[str]) -> Iterator[_Piece]:
+    """Of one document, because a tokenizer needs many times the memory of its input."""
+    for number, (passage, following) in enumerate(pairwise(chain(between_words(chunks), [None]))):
+        yield _Piece(file, number, passage or "", begins=number == 0, ends=following is None)
 
 
 def _batches(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:

@@ -116,8 +116,11 @@ def packed(samples: Samples) -> Rows:
         for start in numbers[::_AT_ONCE]:
             if start:
                 notices().progress("packing", 100 * start // len(numbers), f"of {len(numbers):,} samples")
-            ends = store.ends(start, min(start + _AT_ONCE, numbers.stop)).tolist()
-            yield from zip(ends, ends[1:], strict=False)  # noqa: RUF007
+            ends = store.ends(start, stop := min(start + _AT_ONCE, numbers.stop))
+            is_kept = ~np.isin(
+                np.arange(start, stop), samples.dropped[slice(*samples.dropped.searchsorted([start, stop]))]
+            )
+            yield from zip(ends[:-1][is_kept].tolist(), ends[1:][is_kept].tolist(), strict=True)
 
     def blocks(facts: Facts) -> Iterator[Block]:
         # An answer is worth little without its question, so a conversation is never split.
@@ -129,7 +132,7 @@ def packed(samples: Samples) -> Rows:
             tokens += int((flat[1::2] - flat[::2]).sum())
             yield flat, np.array([2 * len(row) for row in group]), {"tokens": tokens}
 
-    folder = store.folder.with_name(f"{store.folder.name}-rows-{numbers.stop}")
+    folder = store.home.with_name(f"{store.home.name}-rows-{numbers.stop}-{samples.content_digest():08x}")
     try:
         return Rows(samples, made_once(folder, "<i8", blocks, lambda facts: notices().beat()), length)
     except OSError as error:

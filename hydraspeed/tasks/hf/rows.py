@@ -1,168 +1,216 @@
-"""The rows of a JSON, CSV, Parquet or Arrow file, one at a time, each with its place for a message."""
+"""The rows of a JSON, YAML, CSV, Parquet or Arrow file, one at a time, each with its place for a message."""
 
-import csv
-import glob
+import io
 import json
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain, count
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
+import yaml
+
 from hydraspeed.errors import ConfigError
+from hydraspeed.files import unpacked
+from hydraspeed.tasks.hf.csv_rows import csv_rows
 from hydraspeed.tasks.hf.sources import DataFile
 
 Rows = Iterator[tuple[str, Any]]
-# In characters. A record that is longer is taken for one whose end is missing.
-_LONGEST_RECORD = 1 << 28
+OnRead = Callable[[int], None]
+# In characters: the most that is parsed in one piece.
+_HELD_AT_ONCE = 1 << 28
+_DEEPEST = 500
 _SPACE = re.compile(r"[\s\ufeff]*")
+_HALF_CHARACTER = re.compile(r"\\u[dD][89abAB]..(?!\\u[dD][c-fC-F])(?=.{4})", re.DOTALL)
 _RULE = "Each line must be one JSON object, or the file one array of them."
 
 
-def rows(file: DataFile, on_read: Callable[[int], None] = lambda position: None) -> Rows:
+def rows(file: DataFile, on_read: OnRead = lambda position: None) -> Rows:
     if file.kind in ("parquet", "arrow"):
         return _of_table(file, on_read)
     if file.kind == "csv":
-        return _of_csv(file, file.lines(on_read))
-    if next(file.chunks(), "").lstrip().startswith("["):
-        return _of_array(file, file.chunks(on_read))
-    return _of_json_lines(file, file.lines(on_read))
+        return csv_rows(file, on_read)
+    if file.kind == "yaml":
+        return _of_yaml(file, on_read)
+    first, _, rest = next(file.chunks(), "").lstrip().partition("\n")
+    if first.startswith("["):
+        is_a_line = rest.lstrip().startswith("[") and first.rstrip().endswith("]")
+    else:
+        is_a_line = not first.rstrip().endswith(("{", "[", ",")) or first.rstrip().endswith("},")
+    return _of_json_lines(file, on_read) if is_a_line else _of_json(file, on_read, first.startswith("["))
 
 
-def _of_json_lines(file: DataFile, lines: Iterator[str]) -> Rows:
-    for number, line in enumerate(lines, 1):
+def _of_json_lines(file: DataFile, on_read: OnRead) -> Rows:
+    for number, line in enumerate(file.lines(on_read), 1):
         # Files that were joined with `cat` have a byte order mark at each seam.
         if line := line.lstrip("\ufeff").strip():
-            place = f"{file}, line {number}"
             try:
-                yield place, json.loads(line, strict=False)
+                yield f"{file}, line {number}", json.loads(line, strict=False)
             except (RecursionError, ValueError) as error:
-                raise _not_json(file, place, error) from None
+                raise _not_json(file, number, error) from None
 
 
-def _not_json(file: DataFile, place: str, error: Exception, with_column: bool = True) -> ConfigError:
+def _not_json(file: DataFile, line: int, error: Exception) -> ConfigError:
     if not isinstance(error, json.JSONDecodeError):
-        return ConfigError(f"{file.key}: {place} is nested too deeply, or holds too long a number.")
-    column = f" at column {error.colno}" if with_column else ""
-    return ConfigError(f"{file.key}: {place} is not JSON: {error.msg.removesuffix(' at')}{column}. {_RULE}")
+        return ConfigError(
+            f"{file.key}: {file}, line {line} is nested too deeply, or holds too long a number."
+        )
+    cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+    return ConfigError(f"{file.key}: {file}, line {line + error.lineno - 1} is not JSON: {cause}. {_RULE}")
 
 
-def _of_array(file: DataFile, chunks: Iterator[str]) -> Rows:
-    """Element by element, since `json` would hold the whole file."""
-    text, at, line, decoder = "", 0, 1, json.JSONDecoder(strict=False)
+def _of_json(file: DataFile, on_read: OnRead, is_array: bool) -> Rows:
+    """An array's elements, or objects that span lines."""
+    import ijson
 
-    def read_on() -> bool:
-        nonlocal text, at
-        more = [next(chunks, "") for _ in range(1 + (len(text) - at >> 20))]  # Doubling, for a long record.
-        text, at = text[at:] + "".join(more), 0
-        return any(more)
-
-    def advance(to: int) -> None:
-        nonlocal at, line
-        at, line = to, line + text.count("\n", at, to)
-
-    def next_character() -> str:
-        while True:
-            advance(_SPACE.match(text, at).end())  # type: ignore[union-attr]
-            if at < len(text) or not read_on():
-                return text[at : at + 1]
-
-    next_character()
-    advance(at + 1)
-    for number in count(1):
-        if next_character() == "]":
-            break
-        while True:
-            try:
-                record, end = decoder.raw_decode(text, at)
-                break
-            except (RecursionError, ValueError) as error:
-                position = getattr(error, "pos", at)
-                fault_line = line + text.count("\n", at, position)
-                # Only what runs into the end of the text so far may yet turn out whole.
-                is_cut = position > len(text) - 16 or "Unterminated" in str(error)
-                if not (is_cut and len(text) < _LONGEST_RECORD and read_on()):
-                    raise _not_json(
-                        file, f"{file}, line {fault_line}, record {number}", error, False
-                    ) from None
-        yield f"{file}, line {line}, record {number}", record
-        advance(end)
-        if (following := next_character()) not in (",", "]"):
-            fault = "lacks a comma" if following else "ends without its closing bracket"
-            raise ConfigError(f"{file.key}: {file}, line {line}: the array {fault} after record {number}.")
-        advance(at + (following == ","))
-    advance(at + 1)
-    if next_character():
-        raise ConfigError(f"{file.key}: {file}, line {line}: more follows the end of the array. {_RULE}")
-
-
-def _of_csv(file: DataFile, text: Iterator[str]) -> Rows:
-    """Every cell is text: "NA" and "007" stay what they are."""
-    csv.field_size_limit(_LONGEST_RECORD)
-    skipped, header = next(
-        ((number, line) for number, line in enumerate(text) if line.strip(" \t,;\n")), (0, "")
-    )
-    if hint := re.fullmatch(r"sep=(.)\n", header):  # Excel's.
-        skipped, header = skipped + 1, next(text, "")
-    delimiter = hint[1] if hint else max(",;\t|", key=re.sub('"[^"]*"', "", header).count)
-    # One column has no delimiter to show, and then only its name tells a TSV file.
-    delimiter = "\t" if delimiter not in header and ".tsv" in str(file).lower() else delimiter
-    padded = not re.search(rf"{re.escape(delimiter)}\S", header) and f"{delimiter} " in header
-    reader = csv.reader(
-        chain([header], text),
-        delimiter=delimiter,
-        skipinitialspace=padded,
-        strict=True,
-    )
-    line = skipped + 1
+    number = 0
     try:
-        names = [name.strip() for name in next(reader, [])]
-        if twice := next((name for name in names if name and names.count(name) > 1), None):
-            raise csv.Error(f"the column '{twice}' is there twice")
-        while (line := skipped + reader.line_num + 1) and (cells := next(reader, None)) is not None:
-            if not any(map(str.strip, cells)) or [each.strip(" \ufeff") for each in cells] == names:
-                continue
-            if len(cells) < len(names) or any(cells[len(names) :]):
-                raise csv.Error(
-                    f"it has {len(cells)} cells, and the header in line {skipped + 1} has {len(names)}. "
-                    f"Text with {delimiter!r} or a line break in it needs double quotes"
-                )
-            yield f"{file}, line {line}", dict(zip(names, cells, strict=False))
-    except csv.Error as error:
-        raise ConfigError(f"{file.key}: {file}, line {line} is not CSV: {error}.") from None
+        for number, record in enumerate(_streamed(file.chunks(on_read), is_array), 1):
+            yield f"{file}, record {number}", record
+    except (ijson.JSONError, UnicodeError, RecursionError) as error:
+        # ijson knows no line numbers, and lacks what Python writes beyond the standard, such as NaN.
+        text = ""
+        for chunk in file.chunks():
+            if len(text := text + chunk) > _HELD_AT_ONCE:
+                cause = str(error).partition("\n")[0]
+                raise ConfigError(f"{file.key}: {file}, record {number + 1} is not JSON: {cause}") from None
+        for later, record in islice(enumerate(_parsed(file, text, is_array), 1), number, None):
+            yield f"{file}, record {later}", record
 
 
-def _of_table(file: DataFile, on_read: Callable[[int], None]) -> Rows:
-    """Through `datasets`, which knows how it has stored columns of mixed types."""
+def _streamed(chunks: Iterator[str], is_array: bool) -> Iterator[Any]:
+    """Not ijson.items(), whose memory grows with the square of the depth."""
+    import ijson
+
+    def encoded() -> Iterator[bytes]:
+        seam = ""
+        for chunk in chunks:
+            if _HALF_CHARACTER.search(seam := seam[-9:] + chunk):
+                raise UnicodeError("half of a character, for which ijson would write a question mark")
+            yield chunk.encode()
+
+    depth, builder = 0, ijson.ObjectBuilder()
+    for event, value in ijson.basic_parse(ijson.from_iter(encoded()), use_float=True, multiple_values=True):
+        step = event.startswith("start") - event.startswith("end")
+        if (depth := depth + step) > _DEEPEST:
+            raise RecursionError("it is nested too deeply")
+        if not (is_array and event.endswith("array") and depth == max(step, 0)):
+            builder.event(event, value)
+            if depth <= is_array and step <= 0:
+                yield builder.value
+                builder = ijson.ObjectBuilder()
+
+
+def _parsed(file: DataFile, text: str, is_array: bool) -> Iterator[Any]:
+    decoder, at = json.JSONDecoder(strict=False), 0
+    while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        try:
+            value, at = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            # A comma after the last record, as in a file that was written by hand.
+            if text[error.pos :].strip() != "]" or not (before := text[: error.pos].rstrip()).endswith("},"):
+                raise _not_json(file, 1, error) from None
+            text = f"{before[:-1]}]"
+            continue
+        except (RecursionError, ValueError) as error:
+            raise _not_json(file, text.count("\n", 0, at) + 1, error) from None
+        yield from value if is_array and isinstance(value, list) else [value]
+
+
+def _of_yaml(file: DataFile, on_read: OnRead) -> Rows:
     try:
-        import datasets
+        for document in yaml.compose_all("".join(file.chunks(on_read)), yaml.SafeLoader):
+            for node in document.value if isinstance(document, yaml.SequenceNode) else [document]:
+                if (record := _value_of(node)) is not None:
+                    yield f"{file}, line {node.start_mark.line + 1}", record
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f", line {mark.line + 1}" if mark else ""
+        raise ConfigError(
+            f"{file.key}: {file}{place} is not YAML: {getattr(error, 'problem', error)}."
+        ) from None
+
+
+def _value_of(node: yaml.Node) -> Any:
+    """A scalar is text unless JSON writes it just so: `No`, `007` and `12:30` are answers."""
+    if isinstance(node, yaml.SequenceNode):
+        return list(map(_value_of, node.value))
+    if isinstance(node, yaml.MappingNode):
+        own, merged = dict[str, Any](), dict[str, Any]()
+        for key, value in node.value:
+            if key.tag.endswith(":merge") and isinstance(value, yaml.MappingNode):
+                merged |= _value_of(value)
+            elif (name := str(_value_of(key))) in own:
+                raise yaml.MarkedYAMLError(problem=f"'{name}' is there twice", problem_mark=key.start_mark)
+            else:
+                own[name] = _value_of(value)
+        return merged | own
+    if node.tag.endswith(":null"):
+        return None
+    if not node.tag.endswith(":str"):
+        with suppress(ValueError):
+            if json.dumps(value := json.loads(node.value)) == node.value:
+                return value
+    return node.value
+
+
+def _of_table(file: DataFile, on_read: OnRead) -> Rows:
+    try:
         import pyarrow.parquet
     except ImportError:
         raise ConfigError(
-            f"{file.key}: {file} needs datasets. Install it with: pip install 'hydraspeed[hf]'"
+            f"{file.key}: {file} needs pyarrow. Install it with: pip install 'hydraspeed[hf]'"
         ) from None
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+    assert file.path is not None
     try:
-        if file.kind == "arrow":
-            table = datasets.Dataset.from_file(str(file))
-            total = len(table)
-        else:
-            total = pyarrow.parquet.read_metadata(file.path).num_rows
-            table = (
-                datasets.IterableDataset.from_parquet(glob.escape(str(file)), batch_size=256) if total else []
-            )
-        features = getattr(table, "features", None) or {}
-        for number, row in enumerate(table, 1):
-            on_read(file.size * number // total)
-            own = {name: _without_filler(each, features.get(name)) for name, each in row.items()}
-            yield f"{file}, row {number}", own
+        with unpacked(file.path, file.key, file.member) as (binary, position):
+            source = binary if binary.seekable() else io.BytesIO(binary.read())
+            if file.kind == "parquet":
+                table = pyarrow.parquet.ParquetFile(source, pre_buffer=False)
+                names = [each.name for each in table.schema_arrow if _may_be_read(each.type)]
+                batches = table.iter_batches(256, columns=names, use_threads=False)
+            elif _is_feather(source):
+                table = pyarrow.ipc.open_file(source)
+                batches = map(table.get_batch, range(table.num_record_batches))
+            else:
+                batches = pyarrow.ipc.open_stream(source)
+            number = 0
+            for batch in batches:
+                on_read(position())
+                types = {each.name: each.type for each in batch.schema if _may_be_read(each.type)}
+                for start in range(0, len(batch), 256):
+                    for row in batch.select(list(types)).slice(start, 256).to_pylist():
+                        number += 1
+                        yield f"{file}, row {number}", {name: _plain(row[name], types[name]) for name in row}
+    except ConfigError:
+        raise
     except (OSError, ValueError, pyarrow.ArrowException) as error:
         raise ConfigError(f"{file.key}: {file} is not a whole {file.kind.title()} file: {error}") from None
 
 
-def _without_filler(value: Any, feature: Any) -> Any:
+def _is_feather(source: Any) -> bool:
+    first = source.read(6)
+    source.seek(0)
+    return bool(first == b"ARROW1")
+
+
+def _may_be_read(kind: Any) -> bool:
+    """Not an image, a sound or a time, which are large, or need other libraries."""
+    return not re.match(
+        r"(large_)?(list<\w+: )?struct<(bytes|path): \w+, (bytes|path): \w+>|timestamp|duration", str(kind)
+    )
+
+
+def _plain(value: Any, kind: Any) -> Any:
     """A column's objects all have the same keys, with None where one had none. A template would write those."""
-    if isinstance(value, list) and hasattr(feature, "feature"):
-        return [_without_filler(each, feature.feature) for each in value]
-    if isinstance(value, dict) and isinstance(feature, dict):
-        return {key: _without_filler(each, feature[key]) for key, each in value.items() if each is not None}
+    import pyarrow
+
+    if isinstance(kind, pyarrow.JsonType) and value is not None:
+        return json.loads(value)
+    if isinstance(kind, pyarrow.MapType) and value is not None:
+        return {key: _plain(each, kind.item_type) for key, each in value}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_plain(each, kind.value_type) for each in value]
+    if isinstance(kind, pyarrow.StructType) and value is not None:
+        return {key: _plain(each, kind.field(key).type) for key, each in value.items() if each is not None}
     return value

@@ -31,7 +31,9 @@ _SAVE_EVERY_S, _POLL_S = 1.0, 0.2
 class Store:
     """Held open, so that it outlives the deletion of the cache."""
 
-    def __init__(self, folder: Path, dtype: str) -> None:
+    def __init__(self, folder: Path, dtype: str, home: Path) -> None:
+        """`home` is its place in the cache. That is its folder too, unless that had to be a temporary one."""
+        self.home = home
         self.folder, self._dtype, self.facts = folder, np.dtype(dtype), _whole_part(folder, dtype)
         self._values, self._ends = descriptors = [
             os.open(folder / name, os.O_RDONLY) for name in ("values", "ends")
@@ -40,7 +42,7 @@ class Store:
             weakref.finalize(self, os.close, each)
 
     def __reduce__(self) -> Any:
-        return Store, (self.folder, self._dtype.str)
+        return Store, (self.folder, self._dtype.str, self.home)
 
     def __len__(self) -> int:
         return int(self.facts["arrays"])
@@ -69,8 +71,8 @@ def made_once(
         with _alone_in(folder, lambda: waiting(_whole_part(folder, dtype))) as own:
             if not (facts := _intact_part(own, dtype)).get("done"):
                 _append(own, dtype, facts, blocks(dict(facts)))
-            return Store(own, dtype)
-    return Store(folder, dtype)
+            return Store(own, dtype, folder)
+    return Store(folder, dtype, folder)
 
 
 def _whole_part(folder: Path, dtype: str) -> Facts:

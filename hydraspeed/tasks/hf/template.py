@@ -4,7 +4,6 @@ Few templates mark those. So a turn is found by rendering the conversation again
 place: what changes is the turn. What opens and ends a turn is learnt once, from a small conversation.
 """
 
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -15,11 +14,12 @@ from functools import cache, cached_property
 from typing import Any
 
 from hydraspeed.errors import ConfigError
+from hydraspeed.tasks.hf import tool_calls
 from hydraspeed.tasks.hf.conversations import BadRecord, Conversation, Message
 
 Span = tuple[int, int]
 # Letters from Unicode's private area, which no real answer begins or ends with.
-_ANSWER, _QUESTION = "\U0010f001", "\U0010f002"
+_ANSWER, _QUESTION, MARK = "\U0010f001", "\U0010f002", "\U0010f003"
 _PAIR = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
 # Some templates write today's date, and a sample must be the same on the day that its run resumes.
 _TODAY = datetime(2025, 1, 1)
@@ -47,7 +47,7 @@ class Template:
         if "tool_calls" not in messages[-1]:
             return text + self._borrowed_ending
         # After a call, the next speaker is the tool.
-        answered = self._attempt([*messages, {"role": "tool", "content": _QUESTION}], tools)
+        answered = self.attempt([*messages, {"role": "tool", "content": _QUESTION}], tools)
         token = self._special.match(answered, len(text)) if answered.startswith(text) else None
         return text + (token[0] if token else self._borrowed_ending)
 
@@ -75,33 +75,55 @@ class Template:
             raise BadRecord(f": the chat template refuses it: {error}") from None
         return text
 
-    def fitted(self, chat: Conversation) -> Conversation:
-        """With the arguments of its tool calls in the form that the template is written for.
+    def prompt(self, messages: Sequence[Message], tools: list[Any] | None) -> str:
+        """What the model is given, for it to answer."""
+        return self._apply(messages, tools, add_generation_prompt=True)
 
-        Most want an object, and would quote the JSON text of OpenAI's files once more. A few want that text.
-        """
-        parsed = list(map(_with_parsed_arguments, chat.messages))
-        if parsed == chat.messages:
-            return chat
-        text = self._attempt(parsed, chat.tools)
-        objects = (_arguments(call) for each in parsed for call in each.get("tool_calls", ()))
-        shows_python = any(repr(each) in text for each in objects if each and isinstance(each, dict))
-        return replace(chat, messages=parsed) if text and not shows_python else chat
+    def mentions(self, word: str) -> bool:
+        own = self._source or self._tokenizer.chat_template or ""
+        return bool(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", str(own)))
+
+    def knows(self, token: str) -> bool:
+        return token in str(self._source or self._tokenizer.chat_template) or bool(
+            self._special.fullmatch(token)
+        )
+
+    @cached_property
+    def given_by_the_prompt(self) -> str:
+        """The start of an answer that its prompt writes already, such as <think>."""
+        prompt, opening = self.prompt(_PAIR[:1], None).partition(_QUESTION)[2], self._openings[1]
+        return prompt.removeprefix(opening) if prompt.startswith(opening) else ""
+
+    def fitted(self, chat: Conversation, is_earlier: bool) -> Conversation:
+        """With its tool calls in the form that the template is written for."""
+        if any("tool_calls" in each for each in chat.messages):
+            for messages in tool_calls.forms(chat.messages, is_earlier):
+                if (text := self.attempt(messages, chat.tools)) and not tool_calls.shows_python(
+                    messages, text
+                ):
+                    return replace(chat, messages=messages)
+        return chat
 
     def leaves_out_context(self, chat: Conversation, text: str) -> bool:
         """Whether the tools, or a message that is not the assistant's, have left no trace in the text."""
-        return (bool(chat.tools) and self._attempt(chat.messages, None) == text) or any(
-            self._attempt(_saying(chat.messages, number, _QUESTION), chat.tools) == text
-            for number, each in enumerate(chat.messages)
-            if each["role"] != "assistant" and each["content"].strip() not in text
-        )
+        if chat.tools and self.attempt(chat.messages, None) == text:
+            return True
+        at = 0
+        for number, each in enumerate(chat.messages):
+            if each["role"] == "assistant":
+                continue
+            if (found := text.find(each["content"].strip(), at)) >= 0:
+                at = found
+            elif self.attempt(_saying(chat.messages, number, _QUESTION), chat.tools) == text:
+                return True
+        return False
 
     def turn(self, chat: Conversation, number: int, text: str) -> Span:
         """From where the prompt for this message ends, to the end of the token that ends it."""
         message, ways = chat.messages[number], [self._by_another_answer, self._by_its_neighbours]
         if "tool_calls" in message:
             silent = {key: each for key, each in message.items() if key != "tool_calls"}
-            if self._attempt(_with(chat.messages, number, silent), chat.tools) == text:
+            if self.attempt(_with(chat.messages, number, silent), chat.tools) == text:
                 raise BadRecord(
                     f": the chat template leaves out the tool calls of message {number + 1}. Name one that "
                     "writes them as task.chat_template, or put them in the message's content.",
@@ -118,7 +140,7 @@ class Template:
     def _by_another_answer(self, chat: Conversation, number: int, text: str) -> Span | None:
         message = chat.messages[number]
         other = {key: message[key] for key in ("role", "name") if key in message} | {"content": _ANSWER}
-        changed = self._attempt(_with(chat.messages, number, other), chat.tools)
+        changed = self.attempt(_with(chat.messages, number, other), chat.tools)
         before, answer, after = changed.partition(_ANSWER)
         start = len(_common_start(text, before))
         same_end = len(_common_start(text[start:][::-1], after[::-1]))
@@ -146,12 +168,12 @@ class Template:
             return None
         if number + 1 < len(chat.messages):
             following = _saying(chat.messages, number + 1, _QUESTION)
-            before, found, _ = self._attempt(following, chat.tools).partition(_QUESTION)
+            before, found, _ = self.attempt(following, chat.tools).partition(_QUESTION)
             if not (found and text.startswith(before)):
                 return None
             limit = len(before)
         # The turn's own end shows where it is the last one.
-        as_last = self._attempt(chat.messages[: number + 1], chat.tools)
+        as_last = self.attempt(chat.messages[: number + 1], chat.tools)
         as_last = as_last.removesuffix(self._closings[1].removeprefix(self.last_ending))
         own = [each for each in self._special.findall(as_last)[-1:] if as_last.endswith(each)]
         places = {each: text.rfind(each, start, limit) for each in (*self._endings, *own) if each}
@@ -160,13 +182,13 @@ class Template:
 
     def _start_after_a_neighbour(self, chat: Conversation, number: int, text: str) -> int | None:
         marked = _saying(chat.messages, number - 1, _QUESTION) if number else chat.messages
-        _, found, rest = self._attempt(marked, chat.tools).partition(_QUESTION)
-        opening = _between(self._attempt([*marked[:number], _PAIR[1]], chat.tools), _QUESTION, _ANSWER)
+        _, found, rest = self.attempt(marked, chat.tools).partition(_QUESTION)
+        opening = _between(self.attempt([*marked[:number], _PAIR[1]], chat.tools), _QUESTION, _ANSWER)
         if found and opening and text.endswith(rest):
             return len(text) - len(rest) + len(_common_start(rest, self._without_lead(opening)))
         # The message before is a call without text, say. So this one is taken for the last.
         other = replace(chat, messages=chat.messages[: number + 1])
-        span = self._by_another_answer(other, number, written := self._attempt(other.messages, chat.tools))
+        span = self._by_another_answer(other, number, written := self.attempt(other.messages, chat.tools))
         return span[0] if span and text.startswith(written[: span[0]]) else None
 
     def _without_lead(self, text: str) -> str:
@@ -194,7 +216,7 @@ class Template:
     @cached_property
     def _leads(self) -> list[str]:
         """What the model has to write between the prompt for an answer and the answer's text, such as a space."""
-        prompt = self._apply(_PAIR[:1], add_generation_prompt=True)
+        prompt = self.prompt(_PAIR[:1], None)
         has_prompt, prompt = prompt != self.render(_PAIR[:1]), prompt.partition(_QUESTION)[2]
         leads = [each.removeprefix(prompt) if each.startswith(prompt) else "" for each in self._openings]
         # Without a prompt, words there are the speaker's name.
@@ -222,7 +244,7 @@ class Template:
         )
         return re.compile("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)")
 
-    def _attempt(self, messages: Sequence[Message], tools: list[Any] | None) -> str:
+    def attempt(self, messages: Sequence[Message], tools: list[Any] | None) -> str:
         """Nothing, if the template refuses these."""
         with suppress(BadRecord):
             return self.render(messages, tools)
@@ -242,33 +264,14 @@ def _between(text: str, first: str, second: str) -> str:
 
 
 def _common_start(first: str, second: str) -> str:
-    return os.path.commonprefix([first, second])  # noqa: RUF071
+    # By blocks first, since commonprefix() takes one character at a time.
+    at = 0
+    while len(block := first[at : at + 4096]) == 4096 and second.startswith(block, at):
+        at += 4096
+    return first[:at] + os.path.commonprefix([block, second[at : at + 4096]])  # noqa: RUF071
 
 
 @cache
 def _dated(source: str) -> str:
     """In the template's text, since transformers passes no function on to it."""
     return _DATE.sub(lambda call: call["quote"] + _TODAY.strftime(call["format"]) + call["quote"], source)
-
-
-def _arguments(call: Any) -> Any:
-    function = call.get("function") if isinstance(call, dict) else None
-    return function.get("arguments") if isinstance(function, dict) else None
-
-
-def _with_parsed_arguments(message: Message) -> Message:
-    def parsed(call: Any) -> Any:
-        if not isinstance(text := _arguments(call), str):
-            return call
-        try:
-            return call | {
-                "function": call["function"] | {"arguments": json.loads(text or "{}", strict=False)}
-            }
-        except (ValueError, RecursionError):
-            raise BadRecord(f": the arguments of a tool call are not JSON: {text:.40}") from None
-
-    return (
-        message | {"tool_calls": list(map(parsed, message["tool_calls"]))}
-        if "tool_calls" in message
-        else message
-    )
