@@ -5,6 +5,7 @@ path: null  # a file, a folder or a pattern of texts or conversations, or a mapp
 val_path: null  # the same for validation; null: the end of task.path
 val_fraction: 0.1  # without val_path: the share of the samples, at the end, that is kept for validation
 field: text  # the field that holds a record's text, where it has one
+ignore_fields: null  # fields of records or messages to do without, such as [explanation]
 context: null  # most tokens in one sample; null: 128 for texts and 2,048 for conversations, or the model's limit if lower
 chat_template: null  # a Jinja file; null: the model's own
 pack: false  # train on rows of task.context tokens, each filled with several samples that do not see each other

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import read_text
 from hydraspeed.tasks.hf.chat import token_ids
-from hydraspeed.tasks.hf.data import VAL_FRACTION, Data, sources_of
+from hydraspeed.tasks.hf.data import VAL_FRACTION, Data
 from hydraspeed.tasks.hf.export import (
     Weights,
     export_adapter,
@@ -23,6 +23,7 @@ from hydraspeed.tasks.hf.lora import lora_of
 from hydraspeed.tasks.hf.packing import packed
 from hydraspeed.tasks.hf.passes import Batch, Passes, collate
 from hydraspeed.tasks.hf.pretrained import Pretrained
+from hydraspeed.tasks.hf.reader import reader_of
 from hydraspeed.tasks.lm import decay_matrices_only, draw
 from hydraspeed.tasks.notices import notices
 from hydraspeed.tasks.tensor_files import LazyTensor
@@ -44,14 +45,14 @@ class FineTuning:
         lora: dict[str, Any] | None = None,
         pack: bool = False,
         from_scratch: bool = False,
+        ignore_fields: list[str] | None = None,
         rules: int = 2,
     ) -> None:
         """`rules` say how data is read and what is trained. A migration gives a stored run those it began under."""
         require_fraction(val_fraction=val_fraction)
         if context is not None and (type(context) is not int or context < 2):
             raise ConfigError(f"task.context: must be a whole number above 1, not {context!r}.")
-        if not isinstance(field, str):
-            raise ConfigError(f"task.field: must be the name of a field, not {field!r}.")
+        reader = reader_of(field, ignore_fields, rules)
         for name, flag in (("pack", pack), ("from_scratch", from_scratch)):
             if not isinstance(flag, bool):
                 raise ConfigError(f"task.{name}: must be true or false, not {flag!r}.")
@@ -68,9 +69,7 @@ class FineTuning:
             )
         self._from_scratch = from_scratch
         self._passes = Passes()
-        training = sources_of(path, "task.path", csv_as_text=rules == 0)
-        held_out = {} if val_path is None else sources_of(val_path, "task.val_path")
-        self._data = Data(self._pretrained, training, held_out, val_fraction, field, context, self._template)
+        self._data = Data(self._pretrained, reader, path, val_path, val_fraction, context, self._template)
 
     def build_model(self) -> nn.Module:
         return self._built(deferred=False)
