@@ -81,7 +81,7 @@ def as_in_cache_keys(conditions: Values) -> Values:
         "batch": without(conditions["batch"], balance=True, group_size=None),
         "comm": conditions["comm"] | {"bucket_mb": conditions["comm"]["bucket_mb"] or 8.0},
         "data": without(conditions["data"], weights={}),
-        "task": without(conditions["task"], router_loss=None),
+        "task": without(conditions["task"], router_loss=None, ignore_fields=None),
         "zero": without(conditions["zero"], overlap=True),
     }
 
@@ -124,7 +124,7 @@ _CONFIG_1: Values = {
     "launch": {"max_jobs": 64},
 }
 _HF_LM_1: Values = {
-    **dict.fromkeys(["val_path", "chat_template", "router_loss"]),
+    **dict.fromkeys(["val_path", "chat_template", "ignore_fields", "router_loss"]),
     **dict.fromkeys(["pack", "from_scratch"], False),
     "lora": dict.fromkeys(["rank", "alpha", "targets"]),
 }

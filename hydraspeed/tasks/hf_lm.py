@@ -11,7 +11,7 @@ from hydraspeed.errors import ConfigError
 from hydraspeed.files import read_text
 from hydraspeed.tasks.hf import router
 from hydraspeed.tasks.hf.chat import token_ids
-from hydraspeed.tasks.hf.data import VAL_FRACTION, Data, sources_of
+from hydraspeed.tasks.hf.data import VAL_FRACTION, Data
 from hydraspeed.tasks.hf.export import (
     copy_other_files,
     export_adapter,
@@ -26,6 +26,7 @@ from hydraspeed.tasks.hf.lora_targets import untrained_tokens
 from hydraspeed.tasks.hf.packing import packed
 from hydraspeed.tasks.hf.passes import Batch, Passes, collate
 from hydraspeed.tasks.hf.pretrained import Pretrained
+from hydraspeed.tasks.hf.reader import reader_of
 from hydraspeed.tasks.lm import decay_matrices_only, draw
 from hydraspeed.tasks.notices import notices
 from hydraspeed.tasks.tensor_files import LazyTensor
@@ -47,6 +48,7 @@ class FineTuning:
         lora: dict[str, Any] | None = None,
         pack: bool = False,
         from_scratch: bool = False,
+        ignore_fields: list[str] | None = None,
         router_loss: float | None = None,
         rules: int = 2,
     ) -> None:
@@ -54,8 +56,7 @@ class FineTuning:
         require_fraction(val_fraction=val_fraction)
         if context is not None and (type(context) is not int or context < 2):
             raise ConfigError(f"task.context: must be a whole number above 1, not {context!r}.")
-        if not isinstance(field, str):
-            raise ConfigError(f"task.field: must be the name of a field, not {field!r}.")
+        reader = reader_of(field, ignore_fields, rules)
         for name, flag in (("pack", pack), ("from_scratch", from_scratch)):
             if not isinstance(flag, bool):
                 raise ConfigError(f"task.{name}: must be true or false, not {flag!r}.")
@@ -78,9 +79,7 @@ class FineTuning:
         ):
             raise ConfigError(f"task.router_loss: must be a number of at least 0, not {router_loss!r}.")
         self._router_loss = 0.0 if router_loss is None and rules < 2 else router_loss
-        training = sources_of(path, "task.path", csv_as_text=rules == 0)
-        held_out = {} if val_path is None else sources_of(val_path, "task.val_path")
-        self._data = Data(self._pretrained, training, held_out, val_fraction, field, context, self._template)
+        self._data = Data(self._pretrained, reader, path, val_path, val_fraction, context, self._template)
 
     def build_model(self) -> nn.Module:
         return self._built(deferred=False)
