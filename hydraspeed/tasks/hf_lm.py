@@ -182,7 +182,9 @@ class FineTuning:
         # Not generate(), which stops early: with sharded weights, all ranks must make the same calls.
         for _ in range(32):
             inputs = torch.tensor([tokens[-context:]], device=device)
-            tokens.append(draw(model(input_ids=inputs, use_cache=False).logits[0, -1, :known]))
+            logits = model(input_ids=inputs, use_cache=False).logits[0, -1, :known]
+            # An answer is the likeliest one, so that those before and after training differ by training alone.
+            tokens.append(int(logits.argmax()) if prompt else draw(logits))
         if prompt and tokenizer.eos_token_id in tokens[prompt:]:
             del tokens[tokens.index(tokenizer.eos_token_id, prompt) + 1 :]
         return str(tokenizer.decode(tokens[-160:]))

@@ -78,7 +78,7 @@ class Terminal:
                     self._say(f"{label:<9}" + text.replace("\n", "\n" + " " * 9))
             case "sample":
                 self._end_bar()
-                self._say("Sample", "bold")
+                self._say(event["title"], "bold")
                 self._say("\n".join(f"  | {line}" for line in event["text"].splitlines()))
             case "table":
                 self._end_bar()

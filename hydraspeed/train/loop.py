@@ -73,6 +73,9 @@ class Training:
             except NeedsItsGroups:
                 engine.close()
                 raise
+            is_a_chat = self._workload.provenance.get("has_conversations")
+            if is_a_chat and self._workload.task.starts_pretrained and not engine.steps:
+                self._show_a_sample("Sample, before training")
         with open_log(self._settings, self._course.steps, rank, group) as log:
             self._run_steps(log)
             if self._is_done:
@@ -81,7 +84,7 @@ class Training:
             if rank.world.rank == 0:
                 self._write_summary()
             if self._is_done:
-                self._show_a_sample()
+                self._show_a_sample("Sample")
             rank.heartbeat.excuse(FINISH_TIMEOUT_S)
         rank.heartbeat.begin(f"ending after step {engine.steps}")
         rank.world.barrier()
@@ -319,12 +322,12 @@ class Training:
                 "NaN or inf in the data and the loss, or lower the learning rate."
             )
 
-    def _show_a_sample(self) -> None:
+    def _show_a_sample(self, title: str) -> None:
         engine = self._engine
         seed_everything(self._settings.seed, engine.device)
         with engine.averaged(), evaluating(engine.model):
             if text := engine.forward(lambda: self._workload.task.sample(engine.model)):
-                self._rank.events.emit("sample", text=text)
+                self._rank.events.emit("sample", title=title, text=text)
 
 
 def _is_due(step: int, every: int | None) -> bool:

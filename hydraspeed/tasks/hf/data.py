@@ -63,7 +63,8 @@ class Data:
 
     @property
     def first_sample(self) -> Tensor:
-        return next(iter(self._whole.values()))[0]
+        """A held-out one, if there is any: what was trained on may just be repeated."""
+        return next(each for each in (*self._split[1].values(), *self._whole.values()) if len(each))[0]
 
     @property
     def has_conversations(self) -> bool:
