@@ -18,6 +18,7 @@ NAMES = (
     "logging_cost",
     "recipe",
     "represent",
+    "router",
     "chat",
     "chat_memory",
     "pretraining",

@@ -77,6 +77,15 @@ def timed(work: Callable[[], object]) -> float:
     return slowest(began)
 
 
+def in_turns(first: Callable[[], object], second: Callable[[], object], rounds: int) -> list[float]:
+    """The ratio of their times in each round, after two of warm-up."""
+    ratios = []
+    for number in range(rounds + 2):
+        seconds = {work: timed(work) for work in (first, second)[:: 1 if number % 2 else -1]}
+        ratios.append(seconds[first] / seconds[second])
+    return ratios[2:]
+
+
 def slowest(began: float) -> float:
     """Seconds since then, on the slowest rank."""
     if torch.cuda.is_available():

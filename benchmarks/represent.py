@@ -56,12 +56,9 @@ def measure() -> None:
                 Steps(f"task._target_=benchmarks.represent.{task}", *overrides).step
                 for task in ("AllNegatives", "OwnNegatives")
             ]
-            ratios = []
-            for number in range(ROUNDS + 2):
-                seconds = {step: harness.timed(step) for step in steps[:: 1 if number % 2 else -1]}
-                ratios.append(seconds[steps[0]] / seconds[steps[1]])
+            ratios = harness.in_turns(*steps, ROUNDS)
             # With one micro-batch no pass runs twice, and the target of 1 is within the spread.
-            harness.report(f"stage {stage}, gas {gas}", ratios[2:], at_most=1.5 if gas > 1 else None)
+            harness.report(f"stage {stage}, gas {gas}", ratios, at_most=1.5 if gas > 1 else None)
 
 
 if __name__ == "__main__":

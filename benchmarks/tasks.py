@@ -122,11 +122,6 @@ class TakesAMean(Small):
         return {"error": (model(batch[0]) - batch[0]).square().mean()}
 
 
-class HasBatchNorm(Small):
-    def build_model(self) -> nn.Module:
-        return nn.Sequential(nn.BatchNorm1d(64), super().build_model())
-
-
 class HasInBatchNegatives(Small):
     def losses(self, model: nn.Module, batch: list[torch.Tensor]) -> dict[str, torch.Tensor]:
         scores = model(batch[0]) @ batch[0].T

@@ -20,7 +20,6 @@ from hydraspeed.cli.main import main
 EXAMPLES = harness.ROOT / "examples"
 FAULTS = {
     "TakesAMean": "a mean in place of a sum",
-    "HasBatchNorm": "BatchNorm",
     "HasInBatchNegatives": "in-batch negatives",
     "CountsBatches": "counts do not add up",
 }
