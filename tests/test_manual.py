@@ -163,7 +163,10 @@ def test_the_configuration_page_lists_each_key_of_the_schema_with_its_default():
     }
     assert listed.keys() == set(keys_of(Settings)) - {"task", "optim"}
     local, slurm = (
-        yaml.safe_load(re.sub(r"\$\{hydraspeed.default:(.*)}", r"\1", here(*words, "--cfg", "job").ok().output)) for words in ([], ["launch=slurm"])
+        yaml.safe_load(
+            re.sub(r"\$\{hydraspeed.default:(.*)}", r"\1", here(*words, "--cfg", "job").ok().output)
+        )
+        for words in ([], ["launch=slurm"])
     )
     assert dict(flatten(listed)) == dict(flatten(slurm | {"task": {}, "optim": {}})) | {
         "launch.kind": local["launch"]["kind"]

@@ -4,8 +4,8 @@ import random
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -22,7 +22,7 @@ from hydraspeed.train.batch_norm import handled_by
 from hydraspeed.train.batches import Batches, Request, to_device
 from hydraspeed.train.order import Sample
 from hydraspeed.train.randomness import seed_everything
-from hydraspeed.train.steady import Steady
+from hydraspeed.train.steady import Steady, replaced
 from hydraspeed.train.workload import Workload
 
 # Gets a batch and its number of samples, and returns what should be sums over them.
@@ -44,7 +44,9 @@ class Probe:
     # Where the generators of Python and numpy ended, which cannot be held constant. None if nothing drew from them.
     draws: tuple[int, int] | None
     # The buffers that it changed, with a checksum of each.
-    changed: dict[str, float] = field(default_factory=dict)
+    changed: dict[str, float]
+    # How many values BatchNorm layers would have taken statistics of.
+    normalized: int
 
 
 @contextmanager
@@ -63,6 +65,7 @@ class Prober:
         self.batch_norm: str | None = None
         # Sharpest is fp32 without a graph. Some tasks need the real thing.
         self.as_in_training = False
+        self._normalized = 0
 
     def __call__(self, numbers: Sequence[int], seed: int) -> Probe | None:
         return next(iter(self.in_a_row(numbers, seed, 1)), None)
@@ -96,6 +99,7 @@ class Prober:
     def _call(self, collated: Collated, samples: int, seed: int, is_steady: bool) -> Probe:
         engine, steady, (batch, counts, drawn) = self._engine, Steady(), collated
         seed_everything(seed, engine.device)
+        self._normalized = 0
         untouched, before = _generators(), {name: each.clone() for name, each in _kept_buffers(engine.model)}
         batch = to_device(batch, engine.device)
 
@@ -104,15 +108,14 @@ class Prober:
                 if not (self.as_in_training or engine.settings.half_weights):
                     stack.enter_context(torch.autocast(engine.device.type, enabled=False))
                 if is_steady:
-                    stack.enter_context(steady)
-                    stack.enter_context(_steady_numpy())
+                    stack.enter_context(steady.with_numpy())
                 return self._work(batch, samples)
 
         with (
             torch.set_grad_enabled(self.as_in_training and torch.is_grad_enabled()),
             torch.compiler.set_stance("force_eager"),
             handled_by(self._with_fixed_statistics),
-            _replaced(sys, "breakpointhook", lambda *_, **__: None),  # They are set for the real steps.
+            replaced(sys, "breakpointhook", lambda *_, **__: None),  # They are set for the real steps.
         ):
             sums = engine.forward(work)
         draws = (drawn, _generators())
@@ -127,6 +130,7 @@ class Prober:
                 for name, now in _kept_buffers(engine.model)
                 if name in before and _differ(before[name], now)
             },
+            self._normalized,
         )
 
     def _with_fixed_statistics(
@@ -135,6 +139,7 @@ class Prober:
         if function is not functional.batch_norm:
             return function(**call | {"running_mean": None, "running_var": None})
         self.batch_norm = self.batch_norm or name
+        self._normalized += call["input"].numel()
         if call["running_mean"] is None:
             like = call["input"] if call["weight"] is None else call["weight"]
             zeros = like.new_zeros(call["input"].shape[1])
@@ -151,7 +156,7 @@ class _SteadyCollate:
 
     def collate(self, samples: list[Any]) -> Collated:
         seed_everything(self.seed, torch.device("cpu"))
-        with Steady(), _steady_numpy():
+        with Steady().with_numpy():
             batch = self.task.collate(samples)
         return batch, self.task.counts(batch), _generators()
 
@@ -174,20 +179,3 @@ def _differ(before: Tensor, now: Tensor) -> bool:
     if before.shape != now.shape or torch.equal(before, now):
         return False
     return bool((before.double() - now.double()).norm() > 1e-6 * before.double().norm())
-
-
-def _steady_numpy() -> AbstractContextManager[None]:
-    """Half of all permutations of two samples would leave them where they are."""
-    return _replaced(
-        np.random, "permutation", lambda x: np.flip(np.arange(x) if np.ndim(x) == 0 else x, 0).copy()
-    )
-
-
-@contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)

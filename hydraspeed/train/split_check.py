@@ -27,6 +27,7 @@ _TOLERANCE = {"cpu": 1e-4, "cuda": 2e-3}
 # A defect below this many tolerances has to show on other samples too.
 _GROSS = 10
 _ROWS = "represent()"
+_PADDED_NORM = "BatchNorm takes statistics of the padding too, which goes by a pass's longest sample"
 _AS_A_SUM = (
     'Write it as a sum: reduction="sum" or .sum() for a mean, with the number of items from counts() if those are '
     "not samples, and `penalty * len(batch)` for a term that does not depend on the samples."
@@ -73,7 +74,7 @@ class SplitCheck:
         size, doubts, state = max(1, 2 * self._half), Counter[str](), list[Finding]()
         for seed, numbers in enumerate(_choose(batches, size)):
             if not seed:
-                prober.warm_up(numbers[: max(1, self._half)])
+                prober.warm_up(numbers)
             whole = prober(numbers, seed)
             if whole is None and not seed:
                 prober.as_in_training = True
@@ -118,7 +119,7 @@ class SplitCheck:
 
 def _binds_rows(name: str, finding: Finding) -> bool:
     """After `represent`, the losses may couple what they like."""
-    return name == _ROWS or finding.kind is Kind.NOT_A_SUM
+    return name in (_ROWS, _PADDED_NORM) or finding.kind is Kind.NOT_A_SUM
 
 
 def _choose(batches: Batches, size: int) -> list[list[int]]:
@@ -166,6 +167,8 @@ class _Comparison:
 
     def findings(self) -> Iterator[tuple[str, Finding]]:
         whole, first, second = self._whole, self._probe("A"), self._probe("B")
+        if first and second and first.normalized + second.normalized != whole.normalized:
+            yield _PADDED_NORM, Finding(Kind.INTERACTION, _PADDED_NORM)
         for name, total in whole.sums.items():
             if first is None or second is None:
                 finding = self._diagnose(name)  # As F.batch_norm does, it refuses so few samples.

@@ -1,8 +1,10 @@
 """Runs a task's code with torch's random numbers held constant, so that two batches can be compared exactly."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -10,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 Arguments = dict[str, Any]
 # Below most chances, so that what happens only now and then does happen.
 _UNIFORM = 0.12
+# A loop that draws until it likes the number would never end.
+_MOST_DRAWS = 5000
 _MEAN = 1  # Of torch's values for `reduction`.
 
 
@@ -50,9 +54,25 @@ class Steady(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.eps = 0.0
+        self.eps, self._draws = 0.0, 0
         # By address. Holding the tensor keeps that its own.
         self._means: dict[int, tuple[Tensor, Any]] = {}
+
+    @contextmanager
+    def with_numpy(self) -> Iterator[None]:
+        """Its permutations too, of which half would leave two samples where they are."""
+
+        def reversal(values: Any) -> Any:
+            self._count_a_draw()
+            return np.flip(np.arange(values) if np.ndim(values) == 0 else values, 0).copy()
+
+        with self, replaced(np.random, "permutation", reversal):
+            yield
+
+    def _count_a_draw(self) -> None:
+        self._draws += 1
+        if self._draws > _MOST_DRAWS:
+            raise RuntimeError("The task keeps drawing random numbers that are held constant.")
 
     def divisor(self, result: Tensor) -> float | None:
         """If the last thing done to it was to take a mean or to divide: by how much."""
@@ -64,6 +84,7 @@ class Steady(TorchDispatchMode):
             return function(*args, **kwargs or {})
         name = function.overloadpacket.__name__.strip("_").removesuffix("_like")
         if torch.Tag.nondeterministic_seeded in function.tags:
+            self._count_a_draw()
             return _without_chance(function, name, args, kwargs or {})
         result = function(*args, **kwargs or {})
         first = result[0] if isinstance(result, tuple) and result else result
@@ -100,3 +121,13 @@ def _divisor(name: str, given: Arguments) -> Any:
         averaged = given["target" if "target" in given else "self"]
         return averaged.numel() if averaged.dim() else None
     return None
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

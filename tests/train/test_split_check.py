@@ -11,7 +11,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils.data import default_collate
 
 from hydraspeed.errors import ConfigError
-from tests.commands import metrics, on
+from tests.commands import TOY, metrics, on
 from tests.experiments import Classifier, Contrastive, command, tower
 
 cross_entropy = functional.cross_entropy
@@ -47,6 +47,12 @@ def noise_of_many_draws(inputs):
     return torch.tensor(
         [[sum(random.random() for _ in range(1 + int(9 * row.abs().sum())))] for row in inputs]
     )
+
+
+def other_labels(labels):
+    while ((drawn := torch.randint(3, (1,))) == 1).any():
+        pass
+    return (labels + 1 + drawn // 2) % 3
 
 
 def from_numpy(values):
@@ -95,6 +101,7 @@ HONEST = {
     "penalty_for_each": lambda t, m, x, y: total(m(x), y) + 1e-3 * penalty(m) * len(x),
     "signed": lambda t, m, x, y: (m(x).float() - m(x.flip(1)).float()).sum(),
     "nearly_zero": lambda t, m, x, y: (m(x).softmax(1) * (m(x).log_softmax(1) - m(x).softmax(1).log())).sum(),
+    "rejection": lambda t, m, x, y: total(m(x), other_labels(y)),
     "needs_a_graph": lambda t, m, x, y: slope(m, x),
 }
 METRICS = {
@@ -236,6 +243,11 @@ class Spectral(Classifier):
 )
 def test_other_ways_to_depend_on_the_split(ranks, tmp_path, task, words, message):
     assert_refused(train(ranks(2), tmp_path, *words.split(), task=task), tmp_path, message)
+
+
+def test_padding_in_batch_norms_statistics_is_refused(ranks, tmp_path):
+    outcome = on(ranks(2), *TOY, "task.batch_norm=true", f"output_dir={tmp_path}")
+    assert_refused(outcome, tmp_path, "of the padding too", "batch.group_size")
 
 
 def test_state_may_change_alike_on_all_ranks_or_in_turn_on_one(ranks, tmp_path):
