@@ -162,12 +162,8 @@ def test_the_configuration_page_lists_each_key_of_the_schema_with_its_default():
         row[0].strip("`"): yaml.safe_load(row[1].strip("`")) for row in rows("configuration.md", "Keys")
     }
     assert listed.keys() == set(keys_of(Settings)) - {"task", "optim"}
-    local, slurm = (
-        yaml.safe_load(
-            re.sub(r"\$\{hydraspeed.default:(.*)}", r"\1", here(*words, "--cfg", "job").ok().output)
-        )
-        for words in ([], ["launch=slurm"])
-    )
+    printed = (here(*words, "--cfg", "job").ok().output for words in ([], ["launch=slurm"]))
+    local, slurm = (yaml.safe_load(re.sub(r"\$\{hydraspeed.default:(.*)}", r"\1", each)) for each in printed)
     assert dict(flatten(listed)) == dict(flatten(slurm | {"task": {}, "optim": {}})) | {
         "launch.kind": local["launch"]["kind"]
     }
