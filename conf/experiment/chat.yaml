@@ -4,7 +4,7 @@ defaults:
   - override /task: hf_lm
 
 task:
-  path: ???
+  path: ${hydraspeed.required:}
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   lora:
     rank: 16

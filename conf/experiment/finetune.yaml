@@ -4,7 +4,7 @@ defaults:
   - override /task: hf_lm
 
 task:
-  path: ???
+  path: ${hydraspeed.required:}
 batch:
   size: 8
 optim:

@@ -6,7 +6,7 @@ defaults:
   - override /schedule: wsd
 
 task:
-  path: ???
+  path: ${hydraspeed.required:}
   model: HuggingFaceTB/SmolLM2-135M
   from_scratch: true
   pack: true

@@ -13,7 +13,7 @@ import omegaconf
 import yaml
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
 from hydraspeed.cli import invocation, yaml_source
 from hydraspeed.cli.arguments import CONF, GROUPS, config_folders, search_path
@@ -57,6 +57,11 @@ def _sweep_folder(configured: object, sweeper: str) -> str:
     return _scratch().name if sweeper.endswith(".BasicSweeper") else output_folder(configured)
 
 
+def _required() -> None:
+    """For a recipe, whose `???` would leave the task's default in place."""
+    raise InterpolationResolutionError("a value is required. Add $FULL_KEY=... to the command.")
+
+
 # OmegaConf 2.4 has renamed it, and warns about the old name.
 _register: Any = (
     OmegaConf.register_new_resolver
@@ -64,6 +69,7 @@ _register: Any = (
     else OmegaConf.register_resolver
 )
 _register("hydraspeed.sweep_folder", _sweep_folder, replace=True)
+_register("hydraspeed.required", _required, replace=True)
 
 
 def composed(command: Command) -> DictConfig:
@@ -152,8 +158,6 @@ def explain(error: Exception, command: Command) -> str:
             return f"{key}: no such key. {_hint(key, known)}"
     if "Ambiguous value for argument" in text:
         return f"{text.splitlines()[0]}. Add --multirun to run each value, or quote it if the comma is part of it."
-    if isinstance(error, MissingMandatoryValue):
-        return f"{error.full_key}: a value is required. Add {error.full_key}=... to the command."
     if isinstance(error, OmegaConfBaseException):
         return f"{error.full_key or 'config'}: {text.splitlines()[0]}"
     cause = f"\n{str(error.__cause__).splitlines()[0]}" if str(error.__cause__ or "") else ""
