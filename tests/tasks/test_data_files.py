@@ -131,6 +131,8 @@ def test_a_download_that_was_cut_off(tmp_path, ending):
             "several lists of records: train, test",
         ),
         ({"a.json": '[{"prompt": "a", "completion": "\\ud83d b"}]'}, "half of a character"),
+        ({"a.jsonl": LINES.replace("}, {", ", ")}, "line 1: an object has 'role' twice"),
+        ({"a.json": json.dumps(RECORDS).replace("}, {", ", ", 1)}, "an object has 'role' twice"),
         ({"a.json": "[" * 100_000}, "nested too deeply"),
         ({"a.yaml": "- question: a\n  answer: b\n  question: c"}, None),
         ({"a.tsv": 'question\tanswer\na\t"b\nc\td"\n'}, "line 2: .* one row or two"),

@@ -23,7 +23,7 @@ def csv_rows(file: DataFile, on_read: Callable[[int], None]) -> Iterator[tuple[s
     )
     if hint := re.fullmatch(r"sep=(.)\n", header):  # Excel's.
         skipped, header = skipped + 1, next(text, "")
-    if not (file.is_strict_csv or is_header(header) or "text" in map(key_of, re.split("[,;\t|]", header))):
+    if not (file.is_earlier or is_header(header) or "text" in map(key_of, re.split("[,;\t|]", header))):
         # A report has its title above the header.
         below = list(islice(text, _TITLE_LINES))
         titles = next((number for number, line in enumerate(below, 1) if is_header(line)), 0)
@@ -33,7 +33,7 @@ def csv_rows(file: DataFile, on_read: Callable[[int], None]) -> Iterator[tuple[s
     # One column has no delimiter to show, and then only its name tells a TSV file.
     delimiter = "\t" if delimiter not in header and ".tsv" in str(file).lower() else delimiter
     padded = not re.search(rf"{re.escape(delimiter)}\S", header) and f"{delimiter} " in header
-    if delimiter == "\t" and '"' not in header and not file.is_strict_csv:
+    if delimiter == "\t" and '"' not in header and not file.is_earlier:
         text = _with_quoting(text, lambda: _are_quotes_text(file, skipped + 1, header.count("\t")))
     reader = csv.reader(chain([header], text), delimiter=delimiter, skipinitialspace=padded, strict=True)
     line = skipped + 1

@@ -22,7 +22,7 @@ def find_files(path: Path, key: str, csv_as_text: bool) -> list[DataFile]:
         paths = [
             each for each, name in names.items() if _DATA.fullmatch(name) and not _NOT_DATA.fullmatch(name)
         ]
-    return [DataFile(each, _kind_of(each, key, csv_as_text), key, is_strict_csv=True) for each in paths]
+    return [DataFile(each, _kind_of(each, key, csv_as_text), key, is_earlier=True) for each in paths]
 
 
 def _kind_of(path: Path, key: str, csv_as_text: bool) -> Kind:

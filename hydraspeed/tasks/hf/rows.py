@@ -40,17 +40,37 @@ def rows(file: DataFile, on_read: OnRead = lambda position: None) -> Rows:
     return _of_json_lines(file, on_read) if is_a_line else _of_json(file, on_read, first.startswith("["))
 
 
+class _KeyTwice(ValueError):
+    """As where the braces between two messages are missing. `json` would keep the last value."""
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(made := dict(pairs)) < len(pairs):
+        for key in (key for key, value in pairs if value != made[key]):
+            raise _KeyTwice(f"an object has '{key}' twice")
+    return made
+
+
+def _decoder(file: DataFile) -> json.JSONDecoder:
+    return json.JSONDecoder(strict=False, object_pairs_hook=None if file.is_earlier else _object)
+
+
 def _of_json_lines(file: DataFile, on_read: OnRead) -> Rows:
+    decoder = _decoder(file)
     for number, line in enumerate(file.lines(on_read), 1):
         # Files that were joined with `cat` have a byte order mark at each seam.
         if line := line.lstrip("\ufeff").strip():
             try:
-                yield f"{file}, line {number}", json.loads(line, strict=False)
+                yield f"{file}, line {number}", decoder.decode(line)
             except (RecursionError, ValueError) as error:
                 raise _not_json(file, number, error) from None
 
 
 def _not_json(file: DataFile, line: int, error: Exception) -> ConfigError:
+    if isinstance(error, _KeyTwice):
+        return ConfigError(
+            f"{file.key}: {file}, from line {line}: {error}, and one of its values would be lost."
+        )
     if not isinstance(error, json.JSONDecodeError):
         return ConfigError(
             f"{file.key}: {file}, line {line} is nested too deeply, or holds too long a number."
@@ -67,7 +87,7 @@ def _of_json(file: DataFile, on_read: OnRead, is_array: bool) -> Rows:
     try:
         for number, record in enumerate(_streamed(file.chunks(on_read), is_array), 1):
             yield f"{file}, record {number}", record
-    except (ijson.JSONError, UnicodeError, RecursionError) as error:
+    except (ijson.JSONError, UnicodeError, RecursionError, _KeyTwice) as error:
         # ijson knows no line numbers, and lacks what Python writes beyond the standard, such as NaN.
         text = ""
         for chunk in file.chunks():
@@ -89,10 +109,15 @@ def _streamed(chunks: Iterator[str], is_array: bool) -> Iterator[Any]:
                 raise UnicodeError("half of a character, for which ijson would write a question mark")
             yield chunk.encode()
 
-    depth, builder = 0, ijson.ObjectBuilder()
+    builder, keys = ijson.ObjectBuilder(), list[set[str]]()
     for event, value in ijson.basic_parse(ijson.from_iter(encoded()), use_float=True, multiple_values=True):
         step = event.startswith("start") - event.startswith("end")
-        if (depth := depth + step) > _DEEPEST:
+        keys[len(keys) + min(step, 0) :] = [set()] if step > 0 else []
+        if event == "map_key":
+            if value in keys[-1]:
+                raise _KeyTwice(f"an object has '{value}' twice")
+            keys[-1].add(value)
+        if (depth := len(keys)) > _DEEPEST:
             raise RecursionError("it is nested too deeply")
         if not (is_array and event.endswith("array") and depth == max(step, 0)):
             builder.event(event, value)
@@ -102,7 +127,7 @@ def _streamed(chunks: Iterator[str], is_array: bool) -> Iterator[Any]:
 
 
 def _parsed(file: DataFile, text: str, is_array: bool) -> Iterator[Any]:
-    decoder, at = json.JSONDecoder(strict=False), 0
+    decoder, at = _decoder(file), 0
     while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         try:
             value, at = decoder.raw_decode(text, at)

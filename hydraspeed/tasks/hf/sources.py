@@ -64,8 +64,8 @@ class DataFile:
     key: str
     # Its name inside the zip archive at `path`.
     member: str | None = None
-    # Whether its first line is the header, and a quote that opens a cell is CSV's, whatever they look like.
-    is_strict_csv: bool = False
+    # For a stored run: a table has no title and is quoted, and of two equal keys in JSON the last counts.
+    is_earlier: bool = False
 
     def __str__(self) -> str:
         return f"{self.path}/{self.member}" if self.member else str(self.path or TextSource(None))
