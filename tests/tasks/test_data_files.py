@@ -125,7 +125,7 @@ def test_a_download_that_was_cut_off(tmp_path, ending):
     [
         ({"a.jsonl": LINES, "b.xlsx": "?"}, "b.xlsx is a spreadsheet"),
         ({"a.tar.gz": "?"}, "is an archive"),
-        ({"a.jsonl": LINES, "ideas.txt": "?"}, "ideas.txt is plain text, and may be data or a note"),
+        ({"a.jsonl": LINES, "my_notes.txt": "?"}, "my_notes.txt is plain text, and may be data or a note"),
         (
             {"a.json": json.dumps({"train": RECORDS, "test": RECORDS})},
             "several lists of records: train, test",

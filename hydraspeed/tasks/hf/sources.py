@@ -45,8 +45,8 @@ _NOT_DATA = re.compile(
 )
 # Texts that, beside files of records, are about those.
 _NOTES = re.compile(
-    r"(.*[-_. ])?(readme|licen[cs]e|notes?|notice|changelog|changes|todo|card|datasheet|citation|contributing"
-    r"|authors|requirements|about|sources|checksums?|\w+sums)([-_. ].*)?\.(md|txt)"
+    r"(notes?|notice|changelog|changes|todo|data(set)?[-_]?card|datasheet|citation|contributing|authors"
+    r"|requirements|about|sources|checksums?|\w+sums|(readme|licen[cs]e)[-_.].*)\.(md|txt)"
 )
 _SPLIT = "(test|testing|dev|val|valid|validation|eval|evaluation|holdout|heldout)"
 _HELD_OUT, _TRAINING = (re.compile(rf"(?<![a-z]){each}(set)?(?![a-z])") for each in (_SPLIT, "train(ing)?"))
