@@ -1,83 +1,127 @@
 """`export DIR OUT`: the weights of one of a run's checkpoints, and what its task adds to them."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hydraspeed.config.given_task import MARK, GivenTask
 from hydraspeed.config.secrets import restore
 from hydraspeed.config.target import locate
-from hydraspeed.errors import ConfigError
+from hydraspeed.errors import CheckpointError, ConfigError
 from hydraspeed.migrations import read_config
-from hydraspeed.stored import RECORD
+from hydraspeed.stored import RECORD, flatten
 from hydraspeed.tracking.terminal import complain, say
-from hydraspeed.train.saved import checkpoints_in, open_newest
+from hydraspeed.train.saved import checkpoints_in
 from hydraspeed.train.state import TrainerState
 
 if TYPE_CHECKING:
+    from hydraspeed.cli.export_folder import ExportFolder
     from hydraspeed.engine.checkpoint.reader import Checkpoint
     from hydraspeed.tasks.protocol import Task
     from hydraspeed.tasks.tensor_files import LazyTensor
 
-_FILE = "model.safetensors"
+_FILE, _EXTRA_STATE = "model.safetensors", "extra_state.pt"
 
 
-def export(run: Path, out: Path, which: str, merge: bool) -> None:
-    paths = checkpoints_in(run, which)
+def export(run: Path, out: Path, which: str, merge: bool, force: bool) -> None:
+    newest, *older = checkpoints_in(run, which)
     from safetensors import SafetensorError
 
-    checkpoint = open_newest(paths, lambda text: complain(f"Warning: {text}", "yellow"))
-    if checkpoint.values["extra"]:
-        complain(f"Warning: safetensors cannot hold {', '.join(checkpoint.values['extra'])}.", "yellow")
+    from hydraspeed.cli.export_folder import ExportFolder
+    from hydraspeed.engine.checkpoint.reader import Checkpoint
+
     try:
-        target = _write(checkpoint, out, merge)
+        checkpoint = Checkpoint(newest)
+    except CheckpointError as error:
+        way_out = (
+            f" --checkpoint {int(older[0].name.removeprefix('step-'))} takes the one before." if older else ""
+        )
+        raise ConfigError(f"{error}{way_out}") from None
+    try:
+        name = _write(checkpoint, ExportFolder(out, force, _sources(checkpoint.folder)), merge)
     except (OSError, SafetensorError) as error:
-        raise ConfigError(
-            f"Cannot write {out / _FILE}: {getattr(error, 'strerror', None) or error}."
-        ) from None
+        raise ConfigError(f"Cannot write to {out}: {getattr(error, 'strerror', None) or error}.") from None
     step, averaged = checkpoint.values["progress"]["steps"], checkpoint.tensors_under("average/")
-    say(f"Wrote the {'averaged ' if averaged else ''}weights after step {step} to {target}")
+    say(f"Wrote the {'averaged ' if averaged else ''}weights after step {step} to {out / name}")
+    if extra := checkpoint.values["extra"]:
+        say(f"What safetensors cannot hold is in {out / _EXTRA_STATE}: {', '.join(extra)}")
 
 
-def _write(checkpoint: "Checkpoint", out: Path, merge: bool) -> Path:
+class _TaskFailed(ConfigError):
+    """Its export did, which leaves the weights themselves."""
+
+
+@contextmanager
+def _in_the_task() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise _TaskFailed(str(error)) from None
+
+
+def _write(checkpoint: "Checkpoint", folder: "ExportFolder", merge: bool) -> str:
+    """Returns the name of the file that has the weights."""
+    weights, provenance = (
+        _rebuilt(checkpoint) | _weights_in(checkpoint),
+        TrainerState.of(checkpoint).provenance,
+    )
+    # An adapter's tensors alone, under a model's name, would pass for one.
+    is_plain = not merge and not provenance.get("base")
+    try:
+        with _in_the_task():
+            task = _exporting_task(checkpoint.folder, provenance.get("has_export"))
+        if task and task.pretrained:
+            task.pretrained.check_export(provenance, merge)
+            with folder.staging() as new, _in_the_task():
+                _save_extra_state(checkpoint, new)
+                return task.pretrained.export_lazily(weights, provenance, new, merge).name
+        if not is_plain:
+            raise ConfigError(
+                "--merge, and the export of an adapter, need the output_dir of a run with task.lora."
+            )
+        with folder.staging() as new, _in_the_task():
+            if task:
+                task.export({name: each.read() for name, each in weights.items()}, new)
+            _save_weights(checkpoint, weights, new)
+        return _FILE
+    except _TaskFailed as error:
+        if not is_plain:
+            raise
+        try:
+            # Bare weights are no reason to give up a whole model.
+            with folder.staging(only_if_vacant=True) as new:
+                _save_weights(checkpoint, weights, new)
+        except FileExistsError:
+            raise error from None
+        raise ConfigError(
+            f"{error}\nThe task's export failed, so only {folder.path / _FILE} was written."
+        ) from None
+
+
+def _save_weights(checkpoint: "Checkpoint", weights: "dict[str, LazyTensor]", out: Path) -> None:
     from hydraspeed.tasks.tensor_files import write_safetensors
 
-    weights, target = _weights_in(checkpoint), out / _FILE
-    provenance = TrainerState.of(checkpoint).provenance
-    # An adapter's tensors alone, under this name, would pass for a model.
-    is_whole = not provenance.get("base")
+    if not (out / _FILE).exists():
+        write_safetensors(out / _FILE, weights)
+    _save_extra_state(checkpoint, out)
 
-    @contextmanager
-    def or_just_the_weights() -> Iterator[None]:
-        try:
-            yield
-        except ConfigError as error:
-            if merge or not is_whole:
-                raise
-            out.mkdir(parents=True, exist_ok=True)
-            write_safetensors(target, weights)
-            raise ConfigError(f"{error}\nThe task's export failed, so only {target} was written.") from None
 
-    with or_just_the_weights():
-        task = _exporting_task(checkpoint.folder)
-    if task and task.pretrained:
-        task.pretrained.check_export(provenance, out, merge)
-        out.mkdir(parents=True, exist_ok=True)
-        with or_just_the_weights():
-            return task.pretrained.export_lazily(weights, provenance, out, merge)
-    if merge or not is_whole:
-        raise ConfigError(
-            "--merge, and the export of an adapter, need the output_dir of a run with task.lora."
-        )
-    out.mkdir(parents=True, exist_ok=True)
-    before = _version(target)
-    if task:
-        with or_just_the_weights():
-            task.export({name: each.read() for name, each in weights.items()}, out)
-    if _version(target) == before:
-        write_safetensors(target, weights)
-    return target
+def _save_extra_state(checkpoint: "Checkpoint", out: Path) -> None:
+    import torch
+
+    if checkpoint.values["extra"]:
+        torch.save(checkpoint.values["extra"], out / _EXTRA_STATE)
+
+
+def _sources(checkpoint: Path) -> list[Path]:
+    """Whatever a task's settings may name: one of the user's can take its base model under any key."""
+    with suppress(ConfigError):
+        config = read_config(checkpoint.resolve().parent.parent)
+        values = flatten({key: config.get(key) for key in ("task", "init")})
+        return [Path(os.path.expanduser(each)) for _, each in values if each and isinstance(each, str)]  # noqa: PTH111
+    return []
 
 
 def _weights_in(checkpoint: "Checkpoint") -> "dict[str, LazyTensor]":
@@ -92,16 +136,38 @@ def _weights_in(checkpoint: "Checkpoint") -> "dict[str, LazyTensor]":
     return weights | {name: weights[source] for name, source in aliases.items()}
 
 
-def _version(path: Path) -> int | None:
-    return path.stat().st_ctime_ns if path.exists() else None
+def _rebuilt(checkpoint: "Checkpoint") -> "dict[str, LazyTensor]":
+    """The frozen weights that it has left out, from the task as its run built it."""
+    if not (left_out := TrainerState.of(checkpoint).rebuilt):
+        return {}
+    from hydraspeed.tasks.tensor_files import LazyTensor
+    from hydraspeed.train.rebuilt import build_again
+
+    run = checkpoint.folder.resolve().parent.parent
+    try:
+        config = restore(read_config(run), run)
+        weights = build_again(config["task"], config["seed"], left_out)
+    except (ConfigError, OSError, KeyError) as error:
+        raise ConfigError(
+            f"{checkpoint.folder} leaves out the frozen weights that its run's task builds, and they cannot be had: "
+            f"{error}"
+        ) from None
+    return {name: LazyTensor(each.shape, each.dtype, each.detach) for name, each in weights.items()}
 
 
-def _exporting_task(checkpoint: Path) -> "Task | None":
-    """The run's task, if it may have an export() method. Other tasks are not built, so they need no data."""
+def _exporting_task(checkpoint: Path, had_export: bool | None) -> "Task | None":
+    """The run's task, if it may have an export() method. Other tasks are not built, so they need no data.
+
+    `had_export` is None for checkpoints of earlier releases.
+    """
     from hydraspeed.tasks.protocol import Task
 
     run = checkpoint.resolve().parent.parent
     if not (run / RECORD).is_file():
+        if had_export:
+            raise ConfigError(
+                f"{checkpoint} is outside its run's folder, whose config the task's export needs."
+            )
         return None
     try:
         node = restore(read_config(run), run)["task"]
@@ -111,6 +177,8 @@ def _exporting_task(checkpoint: Path) -> "Task | None":
         if not isinstance(maker, type):
             return Task(node)  # What a function returns shows only when it is called.
     except (ConfigError, OSError, KeyError, TypeError) as error:
+        if had_export:
+            raise ConfigError(str(error)) from None
         complain(f"Warning: cannot tell whether the task has an export of its own: {error}", "yellow")
         return None
     if not callable(getattr(maker, "export", None)):

@@ -1,5 +1,6 @@
 """`task=hf_lm`: fine-tunes a Hugging Face causal model on texts or conversations, whole or with LoRA."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,18 +9,20 @@ from torch import Tensor, nn
 
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import read_text
+from hydraspeed.tasks.hf import router
 from hydraspeed.tasks.hf.chat import token_ids
 from hydraspeed.tasks.hf.data import VAL_FRACTION, Data
 from hydraspeed.tasks.hf.export import (
-    Weights,
+    copy_other_files,
     export_adapter,
     export_model,
-    require_room,
     save_generation_config,
     save_tokenizer,
 )
 from hydraspeed.tasks.hf.fresh import fresh_model
-from hydraspeed.tasks.hf.lora import lora_of
+from hydraspeed.tasks.hf.layout import Weights
+from hydraspeed.tasks.hf.lora import Adapter, lora_of
+from hydraspeed.tasks.hf.lora_targets import untrained_tokens
 from hydraspeed.tasks.hf.packing import packed
 from hydraspeed.tasks.hf.passes import Batch, Passes, collate
 from hydraspeed.tasks.hf.pretrained import Pretrained
@@ -46,6 +49,7 @@ class FineTuning:
         pack: bool = False,
         from_scratch: bool = False,
         ignore_fields: list[str] | None = None,
+        router_loss: float | None = None,
         rules: int = 2,
     ) -> None:
         """`rules` say how data is read and what is trained. A migration gives a stored run those it began under."""
@@ -56,19 +60,25 @@ class FineTuning:
         for name, flag in (("pack", pack), ("from_scratch", from_scratch)):
             if not isinstance(flag, bool):
                 raise ConfigError(f"task.{name}: must be true or false, not {flag!r}.")
-        self._pretrained, self._pack = Pretrained(model), pack
+        self._pretrained, self._pack = Pretrained(model, strict=rules >= 2), pack
         self._template = (
             None
             if chat_template is None
             else read_text(Path(str(chat_template)).expanduser(), "task.chat_template")
         )
-        self._lora = lora_of(lora)
+        self._lora = lora_of(lora, by_name_alone=rules < 2)
         if from_scratch and self._lora is not None:
             raise ConfigError(
                 "task.from_scratch has no trained weights for task.lora to adapt. Leave one of the two out."
             )
-        self._from_scratch = from_scratch
+        self._from_scratch, self._rules = from_scratch, rules
         self._passes = Passes()
+        self.starts_pretrained = not from_scratch
+        if router_loss is not None and not (
+            type(router_loss) in (int, float) and 0 <= router_loss < math.inf
+        ):
+            raise ConfigError(f"task.router_loss: must be a number of at least 0, not {router_loss!r}.")
+        self._router_loss = 0.0 if router_loss is None and rules < 2 else router_loss
         self._data = Data(self._pretrained, reader, path, val_path, val_fraction, context, self._template)
 
     def build_model(self) -> nn.Module:
@@ -86,16 +96,45 @@ class FineTuning:
         model.config.use_cache = False
         # With tuples, a model's own head cannot read its base's output.
         model.config.return_dict = model.config.get_text_config().return_dict = True
-        if hasattr(self._pretrained.config, "output_router_logits"):
-            notices().facts["Experts"] = "no loss balances the router, since it would depend on batch.mbs"
         if self._lora is not None:
-            self._lora.add_to(model, seed)
+            tokens = self._tokens_to_train(model)
+            self._lora.add_to(model, self._pretrained, tokens, seed)
             trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
-            notices().facts["LoRA"] = (
-                f"rank {self._lora.rank}, alpha {self._lora.alpha:g}: {trained:,} parameters are trained"
-            )
+            fact = f"rank {self._lora.rank}, alpha {self._lora.alpha:g}: {trained:,} parameters are trained"
+            if tokens:
+                shown = " ".join(self._pretrained.tokenizer.convert_ids_to_tokens(tokens[:8]))
+                fact += f"\nwith the embeddings of {len(tokens)} tokens that the base has not learnt: {shown}"
+            notices().facts["LoRA"] = fact
+        self._balance(model)
         trainable: nn.Module = model.train()
         return trainable
+
+    def _tokens_to_train(self, model: nn.Module) -> list[int]:
+        """Those that the data uses, going by samples from all over it, and that the base has not learnt."""
+        if self._rules < 2:
+            return []
+        used: set[int] = set()
+        for samples in self._data.sets("train").values():
+            count = min(len(samples), 2000)
+            for number in range(count):
+                used.update(token_ids(samples[number * len(samples) // count].numpy()).tolist())
+        return sorted(untrained_tokens(self._pretrained, model, used))
+
+    def _balance(self, model: Any) -> None:
+        if router.has_experts(model):
+            weight = router.default_weight(model) if self._router_loss is None else self._router_loss
+            self._router_loss, self._passes.balances_experts = weight, weight > 0
+            notices().facts["Experts"] = (
+                f"balancing loss of weight {weight:g}" if weight else "no balancing loss"
+            )
+        elif self._router_loss:
+            raise ConfigError(f"task.router_loss: {self._pretrained.name} has no routers to balance.")
+
+    def pooled_loss_weights(self) -> dict[str, float]:
+        return {"router": self._router_loss} if self._router_loss else {}
+
+    def tally(self, model: nn.Module, batch: Batch) -> Tensor:
+        return self._passes.tally(model, batch)
 
     def provenance(self) -> dict[str, Any]:
         return {
@@ -121,19 +160,15 @@ class FineTuning:
         return collate([each for row in samples for each in (row if isinstance(row, list) else [row])])
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        return {"lm": self._passes.loss(model, batch)}
+        return self._passes.losses(model, batch)
 
     def counts(self, batch: Batch) -> dict[str, int]:
         return {"lm": batch.target_count}
 
     def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
-        groups = decay_matrices_only(model)
-        if self._lora is None:
-            return groups
-        return [
-            group | {"params": [each for each in group["params"] if each.requires_grad]}
-            for group in groups[:1]
-        ]
+        if self._lora is not None:
+            return [{"params": [each for each in model.parameters() if each.requires_grad]}]
+        return decay_matrices_only(model, by_shape=self._rules < 2)
 
     def sample(self, model: nn.Module) -> str:
         device, tokenizer = next(model.parameters()).device, self._pretrained.tokenizer
@@ -147,21 +182,22 @@ class FineTuning:
         # Not generate(), which stops early: with sharded weights, all ranks must make the same calls.
         for _ in range(32):
             inputs = torch.tensor([tokens[-context:]], device=device)
-            tokens.append(draw(model(input_ids=inputs, use_cache=False).logits[0, -1, :known]))
+            logits = model(input_ids=inputs, use_cache=False).logits[0, -1, :known]
+            # An answer is the likeliest one, so that those before and after training differ by training alone.
+            tokens.append(int(logits.argmax()) if prompt else draw(logits))
         if prompt and tokenizer.eos_token_id in tokens[prompt:]:
             del tokens[tokens.index(tokenizer.eos_token_id, prompt) + 1 :]
         return str(tokenizer.decode(tokens[-160:]))
 
     def export(self, weights: dict[str, Tensor], out: Path) -> None:
-        lazy = {name: LazyTensor(each.shape, each.dtype, each.detach) for name, each in weights.items()}
+        lazy = {name: LazyTensor.of(each) for name, each in weights.items()}
         self.export_lazily(lazy, {"chat_template": self._template}, out, merge=False)
 
-    def check_export(self, provenance: dict[str, Any], out: Path, merge: bool) -> None:
+    def check_export(self, provenance: dict[str, Any], merge: bool) -> None:
         if merge and self._lora is None:
             raise ConfigError(
                 "--merge: this run has no LoRA adapter. Without the flag, it exports a whole model."
             )
-        require_room(self._pretrained, out, self._lora is not None and not merge, self._lora is not None)
         if self._lora is not None and provenance.get("base") != self._pretrained.checksum():
             raise ConfigError(
                 f"task.model: {self._pretrained.name} has changed since the adapter was trained on it."
@@ -169,11 +205,16 @@ class FineTuning:
 
     def export_lazily(self, weights: Weights, provenance: dict[str, Any], out: Path, merge: bool) -> Path:
         template = provenance.get("chat_template")
-        if self._lora is not None and not merge:
-            target = export_adapter(self._pretrained, self._lora, weights, out)
+        adapter = self._lora and Adapter(self._lora, self._pretrained, weights)
+        if adapter and not merge:
+            target = export_adapter(self._pretrained, adapter, out)
         else:
-            target = export_model(self._pretrained, self._lora, weights, out)
-            chats = provenance.get("has_conversations", template is not None)
-            save_generation_config(self._pretrained, template, chats, out)
+            target = export_model(
+                self._pretrained, adapter.merged() if adapter else weights, out, self._from_scratch
+            )
+            if not self._from_scratch:
+                copy_other_files(self._pretrained, template, out)
+        chats = provenance.get("has_conversations", template is not None)
+        save_generation_config(self._pretrained, template, chats, out)
         save_tokenizer(self._pretrained, template, out)
         return target

@@ -17,12 +17,20 @@ from torch.utils.data import IterableDataset, default_collate
 from hydraspeed.config.given_task import GivenTask
 from hydraspeed.config.target import build
 from hydraspeed.errors import ConfigError, nearest
+from hydraspeed.tasks.pooling import Pool, PoolingTask, pooling
 from hydraspeed.tasks.run import Run, as_number
 from hydraspeed.tasks.tensor_files import LazyTensor
 
+_DECIDE_THE_RESULT = ("collate", "counts", "represent", "couples_samples", "after_step", "parameter_groups")
 _OPTIONAL = (
-    *("collate", "counts", "metrics", "summarize_metrics", "predict", "represent", "couples_samples"),
-    *("after_step", "parameter_groups", "blocks", "sample", "export", "export_ignores"),
+    *_DECIDE_THE_RESULT,
+    "metrics",
+    "summarize_metrics",
+    "predict",
+    "blocks",
+    "sample",
+    "export",
+    "export_ignores",
 )
 _GIVEN_THE_MODEL = ("losses", "metrics", "represent", "predict")
 
@@ -43,7 +51,7 @@ class PretrainedTask(Protocol):
     def provenance(self) -> dict[str, Any]:
         """What a checkpoint keeps for the export. With a `base`, which is their checksum, it omits frozen weights."""
 
-    def check_export(self, provenance: dict[str, Any], out: Path, merge: bool) -> None:
+    def check_export(self, provenance: dict[str, Any], merge: bool) -> None:
         """Refuse before anything is written."""
 
     def export_lazily(
@@ -83,6 +91,20 @@ class Task:
         return self._task if len(owners) == 1 else None
 
     @property
+    def starts_pretrained(self) -> bool:
+        return bool(getattr(self._task, "starts_pretrained", False))
+
+    @property
+    def pools(self) -> PoolingTask | None:
+        """Once its model is built."""
+        is_pooling = isinstance(self._task, PoolingTask) and self._task.pooled_loss_weights()
+        return self._task if is_pooling else None
+
+    def loss_weights(self, given: Mapping[str, float]) -> dict[str, float]:
+        own = self.pools.pooled_loss_weights() if self.pools else {}
+        return {**given, **{name: weight * given.get(name, 1.0) for name, weight in own.items()}}
+
+    @property
     def uses_run(self) -> bool:
         return bool(self._takes_run) or self.has("after_step")
 
@@ -94,8 +116,8 @@ class Task:
     def represents(self) -> bool:
         return self.couples_samples and self.has("represent")
 
-    def slips(self) -> Iterator[str]:
-        """Warnings of what the task seems to offer, and nothing would use."""
+    def slips(self) -> Iterator[tuple[str, bool]]:
+        """What the task seems to offer, and nothing would use; and whether another model is trained for that."""
         owner = type(self._task)
         missing = [name for name in _OPTIONAL if not hasattr(self._task, name)]
         # Its own code uses what is a helper, and no slip.
@@ -105,11 +127,15 @@ class Task:
         for name in dir(owner):
             is_known = name in _OPTIONAL or name.startswith("_") or name in used
             if not is_known and (meant := nearest(name, missing, cutoff=0.8)):
-                yield f"task: {self.name} has '{name}', which nothing calls. Did you mean '{meant}'?"
+                text = f"task: {self.name} has '{name}', which nothing calls. Did you mean '{meant}'?"
+                yield f"{text} If not, begin its name with an underscore.", meant in _DECIDE_THE_RESULT
         if self.has("represent") and not self.couples_samples and "represent" not in used:
-            yield f"task: {self.name} has represent(), which is called only with couples_samples = True."
+            yield (
+                f"task: {self.name} has represent(), which is called only with couples_samples = True.",
+                True,
+            )
         if self.has("summarize_metrics") and not self.has("metrics"):
-            yield f"task: {self.name} has summarize_metrics(), but no metrics() to give it totals."
+            yield f"task: {self.name} has summarize_metrics(), but no metrics() to give it totals.", False
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
@@ -178,13 +204,15 @@ class Task:
         return {name: float(count) for name, count in counts.items()}
 
     def represent(self, model: nn.Module, batch: Any, samples: int) -> Tensor | Sequence[Tensor]:
-        output = self._call("represent", model, batch)
+        """`samples` is how many there are; 0 if that is not known, as of a dummy."""
+        with self.run._averaging(samples):
+            output = self._call("represent", model, batch)
         for each in output if isinstance(output, list | tuple) and output else [output]:
             if not isinstance(each, Tensor):
                 raise ConfigError(
                     f"task: represent() returned {type(each).__name__}, not a tensor or a tuple of them."
                 )
-            if each.shape[:1] != (samples,):
+            if samples and each.shape[:1] != (samples,):
                 raise ConfigError(
                     f"task: represent() returned the shape {tuple(each.shape)} for {samples} samples. Each of its "
                     "tensors must have one row for each sample."
@@ -194,11 +222,20 @@ class Task:
     def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         return _sums("losses", self._call("losses", model, batch))
 
-    def metrics(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+    def losses_of_pass(
+        self, model: nn.Module, batch: Any, samples: int, pool: Pool | None = None
+    ) -> dict[str, Tensor]:
+        """Of an ordinary batch, whose samples meet no others but through the pool."""
+        with self.run._averaging(samples), pooling(pool or (lambda own: (own, samples))):
+            return self.losses(model, self.represent(model, batch, samples) if self.represents else batch)
+
+    def metrics(self, model: nn.Module, batch: Any, samples: int) -> dict[str, Tensor]:
         """Further sums for validation, such as the number of right answers."""
         if not self.has("metrics"):
             return {}
-        return _sums("metrics", self._call("metrics", model, batch), any_shape=self.has("summarize_metrics"))
+        with self.run._averaging(samples):
+            sums = self._call("metrics", model, batch)
+        return _sums("metrics", sums, any_shape=self.has("summarize_metrics"))
 
     def summarize_metrics(self, totals: dict[str, Tensor]) -> dict[str, float]:
         summary = self._task.summarize_metrics(totals)
@@ -224,7 +261,7 @@ class Task:
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple):
             raise ConfigError(f"task: predict() returned {type(values).__name__}, not a list.")
-        if len(values) != samples:
+        if samples and len(values) != samples:
             raise ConfigError(
                 f"task: predict() returned {len(values)} values for {samples} samples, not one for each."
             )

@@ -16,6 +16,7 @@ from hydraspeed.migrations import read_stored
 from hydraspeed.stored import FORMAT, eval_logs, predictions_file, scores_file
 from hydraspeed.tracking.events import Events
 from hydraspeed.train.saved import open_newest
+from hydraspeed.train.split_rules import enforce
 from hydraspeed.train.state import TrainerState
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class EvalJob:
         from hydraspeed.train.evaluate import Evaluation
         from hydraspeed.train.predictions import predictions
         from hydraspeed.train.run_sync import restore_state
+        from hydraspeed.train.split_check import SplitCheck
         from hydraspeed.train.workload import Workload
 
         settings, world, beat = self.settings, rank.world, rank.heartbeat.beat
@@ -71,9 +73,9 @@ class EvalJob:
         rank.heartbeat.begin("loading a checkpoint")
         checkpoint = open_newest(self.checkpoints, rank.events.warn, world)
         step, state = checkpoint.values["progress"]["steps"], TrainerState.of(checkpoint)
-        workload.require_same_base(state)
-        self._warn_of_data(workload, state, rank)
+        self._require_its_data(workload, state)
         engine = workload.build_engine(settings)
+        workload.require_same_base(state)
         Checkpointer(engine).load_weights(checkpoint)
         restore_average(engine, checkpoint)
         workload.task.run = Run(step, *state.steps_and_epoch)
@@ -86,12 +88,14 @@ class EvalJob:
         with engine.averaged():
             evaluation = Evaluation(workload, engine, settings, self.plan, beat)
             limit = settings.trainer.eval_samples
+            findings = SplitCheck(workload, engine, self.plan, beat).of_validation(with_losses=True)
+            enforce(findings, self.plan, workload, rank.events.warn)
             scores = {} if predicts and evaluation.is_unlabelled(limit) else evaluation.run(limit)
             if not scores:
                 rank.events.warn(
                     f"counts() is 0 for every loss of '{self.split}', so there are only predictions."
                 )
-            lines = predictions(workload, engine, settings, self.plan.mbs, beat) if predicts else None
+            lines = predictions(workload, engine, settings, self.plan, beat) if predicts else None
             if world.rank == 0:
                 self._write({"format": FORMAT, "step": step, **scores}, lines)
             else:
@@ -99,18 +103,19 @@ class EvalJob:
         world.barrier()
         return 0
 
-    def _warn_of_data(self, workload: "Workload", state: TrainerState, rank: "Rank") -> None:
+    def _require_its_data(self, workload: "Workload", state: TrainerState) -> None:
         # With a task.val_path, a task may train on what it had held out.
         if not self.has_other_val_path and (
             change := next(iter(workload.changes_in_data(state).values()), None)
         ):
-            rank.events.warn(
-                f"task: {change}. If the model's vocabulary or inputs depend on it, these scores are wrong."
+            raise ConfigError(
+                f"task: {change}. A vocabulary, a scaling or the held-out part may go by it, so the scores could be "
+                "wrong. Restore the data."
             )
-        if twin := workload.twin_of_split():
-            rank.events.warn(
-                f"build_dataset('{self.split}') gives the same samples as build_dataset('{twin}'). "
-                "A task should refuse a split that it lacks."
+        if twin := workload.world.broadcast_object(workload.twin_of_split()):
+            raise ConfigError(
+                f"--split {self.split}: build_dataset('{self.split}') gives the same samples as "
+                f"build_dataset('{twin}'). To score those, use --split {twin}."
             )
 
     def _write(self, scores: dict[str, Any], lines: Iterable[bytes] | None) -> None:

@@ -5,7 +5,7 @@ import json
 import shutil
 import subprocess
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -15,6 +15,7 @@ import yaml
 
 from hydraspeed import ownership
 from hydraspeed.config.given_task import MARK
+from hydraspeed.config.identity import what_is_computed
 from hydraspeed.config.schema import Settings
 from hydraspeed.config.secrets import redact
 from hydraspeed.disk import exists_now, when_there_is_room
@@ -46,6 +47,12 @@ _REWRITTEN = (RECORD, CONFIG, SUMMARY, TASK)
 _FILES = {"run": (METRICS,), "sweep": (TRIALS, OVERLAY, JOURNAL)}
 
 
+def experiment_of(settings: Settings, ranks: int) -> dict[str, Any]:
+    """The settings that decide what is computed. The rest decide only how, and may change on resuming."""
+    values = what_is_computed(settings.model_dump())
+    return values | {"batch": values["batch"] | {"size": settings.batch.plan(ranks).size}}
+
+
 def as_stored(identity: Mapping[str, Any]) -> dict[str, Any]:
     """Flat, without secrets, and as it will come back from strict JSON."""
     text = json.dumps(dict(flatten(redact(dict(identity)))), default=str)
@@ -70,6 +77,10 @@ def holds(folder: Path, identity: Mapping[str, Any]) -> bool:
 
 def read_record(folder: Path) -> dict[str, Any]:
     return read_stored(folder / RECORD)
+
+
+def stored_pass_size(folder: Path) -> int | None:
+    return read_record(folder).get("pass_size") if has_results(folder) else None
 
 
 def require_ours(folder: Path, kind: str) -> None:
@@ -117,8 +128,9 @@ def begin(
     identity: Mapping[str, Any],
     settings: Settings,
     labels: Mapping[str, str] | None = None,
+    overridden: Iterable[str] = (),
 ) -> str | None:
-    """Record this attempt, with the `labels` that W&B gets by default.
+    """Record this attempt, with the `labels` that W&B gets by default, and the keys that a resume is to keep.
 
     Returns a warning if the user's code has changed since the last one.
     """
@@ -130,14 +142,12 @@ def begin(
     run_id = record.get("id") or uuid.uuid4().hex[:12]
     # One job of a multirun may be resumed alone.
     labels = labels or record.get("labels")
+    overridden = sorted({*overridden, *(record.get("overridden", ()) if has_results(folder) else ())})
     record = {"format": FORMAT, "kind": kind, "id": run_id, "code": code, "identity": identity}
     record |= {"labels": labels} if labels else {}
-    config = yaml.dump(
-        redact(settings.model_dump()), Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True
-    )
-    # A record proves that the config is ours, and must never claim a later format than the config has.
-    for name in (CONFIG, RECORD) if (folder / RECORD).exists() else (RECORD, CONFIG):
-        ownership.write(folder, name, config if name == CONFIG else json_file(record))
+    record |= {"overridden": overridden} if overridden else {}
+    record |= {"pass_size": size} if (size := stored_pass_size(folder)) else {}
+    _write(folder, record, settings)
     if settings.given_task is not None and settings.given_task.pickled is not None:
         ownership.write(folder, TASK, TASK_HEADER + settings.given_task.pickled)
     (folder / "logs").mkdir(exist_ok=True)
@@ -147,6 +157,20 @@ def begin(
             f"This {kind} last ran on other code: git commit {_describe(earlier)}, and now {_describe(code)}."
         )
     return None
+
+
+def amend(folder: Path, identity: Mapping[str, Any], settings: Settings) -> None:
+    """With values that only the ranks could settle."""
+    _write(folder, read_record(folder) | {"identity": as_stored(identity)}, settings)
+
+
+def _write(folder: Path, record: dict[str, Any], settings: Settings) -> None:
+    config = yaml.dump(
+        redact(settings.model_dump()), Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True
+    )
+    # A record proves that the config is ours, and must never claim a later format than the config has.
+    for name in (CONFIG, RECORD) if (folder / RECORD).exists() else (RECORD, CONFIG):
+        ownership.write(folder, name, config if name == CONFIG else json_file(record))
 
 
 def has_results(folder: Path) -> bool:

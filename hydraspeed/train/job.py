@@ -4,11 +4,10 @@ import signal
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.command import Command
-from hydraspeed.config.identity import what_is_computed
 from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.outcome import Outcome
@@ -16,6 +15,8 @@ from hydraspeed.migrations import read_stored
 from hydraspeed.stored import SUMMARY
 from hydraspeed.tracking.events import Events
 from hydraspeed.train import folder as folders
+from hydraspeed.train.defaults import KEPT, stored
+from hydraspeed.train.finished import require_its_result
 from hydraspeed.train.saved import saved_steps
 from hydraspeed.train.start import check_start
 from hydraspeed.train.summary import is_finished, outline, write_summary
@@ -23,11 +24,6 @@ from hydraspeed.train.summary import is_finished, outline, write_summary
 if TYPE_CHECKING:
     from hydraspeed.launch.rank import Rank
     from hydraspeed.train.workload import Workload
-
-
-def experiment_of(settings: Settings, ranks: int) -> dict[str, Any]:
-    """The settings that decide what is computed. The rest decide only how, and may change on resuming."""
-    return what_is_computed(settings.model_dump()) | {"batch": {"size": settings.batch.plan(ranks).size}}
 
 
 @dataclass
@@ -54,25 +50,37 @@ class TrainingJob:
         return Events(self.sweep_folder or self.folder)
 
     def check(self) -> bool:
-        folders.check(self.folder, "run", experiment_of(self.settings, self.ranks))
+        folders.check(self.folder, "run", folders.experiment_of(self.settings, self.ranks))
         check_start(self.settings.init, self.folder)
-        return not is_finished(read_stored(self.folder / SUMMARY), self.settings.trainer)
+        if not is_finished(read_stored(self.folder / SUMMARY), self.settings.trainer):
+            return True
+        require_its_result(self.settings)
+        return False
 
     def prepare(self) -> None:
-        changed_code = folders.begin(
-            self.folder, "run", experiment_of(self.settings, self.ranks), self.settings, self.labels
-        )
+        identity = folders.experiment_of(self.settings, self.ranks)
+        overridden = KEPT.keys() - self.settings.left_out.keys()
+        changed_code = folders.begin(self.folder, "run", identity, self.settings, self.labels, overridden)
         for warning in filter(None, (changed_code, self.plan.warning)):
             self._events.warn(warning)
 
     def run(self, rank: "Rank", workload: "Workload | None" = None) -> int:
         from hydraspeed.train.loop import Training
+        from hydraspeed.train.preflight import NeedsItsGroups
         from hydraspeed.train.workload import Workload
 
         if workload is None or not workload.can_train(self.settings):
             workload = Workload(self.settings, rank)
         group = folders.read_record(self.sweep_folder)["id"] if self.sweep_folder else None
-        return Training(self.settings, workload, rank).run(group, self.command.keys)
+        try:
+            return Training(self.settings, workload, rank).run(group, self.command.keys)
+        except NeedsItsGroups as needed:
+            [size] = needed.args
+        rank.events.note(
+            f"This run has depended on its micro-batch size, and goes on with batch.group_size={size}."
+        )
+        settings = stored(self.settings.with_keys("batch", group_size=size), rank)
+        return Training(settings, workload, rank).run(group, self.command.keys)
 
     def recover(self, outcome: Outcome) -> bool:
         allowed = self.settings.launch.max_restarts
@@ -90,7 +98,10 @@ class TrainingJob:
             return
         if read_stored(self.folder / SUMMARY).get("status") != outcome.status:
             with suppress(OSError, ConfigError):  # A full disk may be what ended the run.
-                write_summary(self.settings, self.plan, outcome.status, error=outcome.error)
+                warnings = self._events.warnings() or None
+                write_summary(
+                    self.settings, self.plan, outcome.status, error=outcome.error, warnings=warnings
+                )
         folders.finish(self.folder, self._events)
 
     def final_message(self, outcome: Outcome) -> str:

@@ -1,6 +1,8 @@
 """Gives a new run the weights, or the whole state, that `init.path` names. Every rank calls this."""
 
 import inspect
+import math
+from collections import Counter
 from collections.abc import Iterable
 
 from torch import Tensor
@@ -77,14 +79,31 @@ def _load_what_fits(source: WeightSource, engine: Engine, rank: Rank, omits_froz
     details = "".join(f"\n  {label}: {names}" for label, names in findings.items() if names)
     if not any(map(engine.table.get, loaded)):
         raise ConfigError(f"init.path: no weight in {source.folder} fits the model.{details}")
+    unused = Counter(tuple(theirs[name]) for name in extra)
+    renamed = unused & Counter(tuple(own[name].shape) for name in missing)
+    if sum(map(math.prod, renamed.elements())) > sum(each.numel() for each in loaded):
+        raise ConfigError(
+            f"init.path: most weights in {source.folder} have the model's shapes under other names, and would "
+            f"start anew. Rename them, or load them in build_model().{details}"
+        )
     if omits_frozen and any(engine.table.get(each) and not each.requires_grad for each in loaded):
         raise ConfigError(
             f"init.path: {source.folder} holds weights of the frozen base, which a LoRA run's checkpoints would not "
             "keep. Export that model, and name it as task.model."
         )
+    if source.values["left_out"] and (lost := [name for name in (*extra, *misshapen) if _is_adapter(name)]):
+        raise ConfigError(
+            f"init.path: this run has no place for {lost[0]}, so it would not start from the model in {source.folder}. "
+            "Export that one with --merge, and name it as task.model."
+        )
     if details:
         rank.events.warn(f"init.path: {source.folder} and the model differ.{details}")
     Checkpointer(engine).load_weights(source, strict=False, skipped=misshapen)
+
+
+def _is_adapter(name: str) -> bool:
+    """LoRA's weights, or the mark of the tokens whose rows were trained with them."""
+    return ".lora_" in name or name.startswith("trained_tokens_")
 
 
 def _load_all(checkpoint: Checkpoint, engine: Engine) -> None:

@@ -1,27 +1,33 @@
 """A task made ready on one rank: its data sets, and engines for its model."""
 
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from hydraspeed.comm.world import World
-from hydraspeed.config.batch import ceil_div
+from hydraspeed.config.batch import BatchPlan, ceil_div
 from hydraspeed.config.schema import Settings
 from hydraspeed.config.target import build
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.model.blocks import compile_blocks, find_blocks, recompute
+from hydraspeed.engine.model.rewind import Rewind
 from hydraspeed.engine.optim.kernels import fuse
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.rank import Rank
 from hydraspeed.optim import Muon, mark_matrices_in
 from hydraspeed.tasks.notices import Notices
 from hydraspeed.tasks.protocol import Dataset, Task
+from hydraspeed.train import batch_norm
 from hydraspeed.train.batches import Batches
+from hydraspeed.train.folder import has_results, stored_pass_size
 from hydraspeed.train.order import Sample
 from hydraspeed.train.randomness import seed_everything
-from hydraspeed.train.signature import Signature, compare, signature_of
+from hydraspeed.train.rebuilt import fingerprints, require_the_same, worth_leaving_out
+from hydraspeed.train.schedule import with_rates
+from hydraspeed.train.signature import Described, Signature, changes_in, compare, describe_sets, signature_of
 from hydraspeed.train.state import TrainerState
 
 _USUAL_SPLITS = ("val", "train")
@@ -34,8 +40,10 @@ class Workload:
         rank.heartbeat.begin("building the data sets")
         self._excuse_compiling = rank.excuse_compiling
         self._key = (settings.task, settings.seed)
-        self._seed, self._workers = settings.seed, settings.data.workers
+        self._seed, self.workers = settings.seed, settings.data.workers
         self.notices = Notices(partial(_show_progress, rank), rank.events.note, rank.heartbeat.beat)
+        # Set for a run that began under format 1, which let the size of its passes decide the result.
+        self.stored_pass_size = world.broadcast_object(stored_pass_size(Path(settings.output_dir)))
         # Each node's first rank goes first, so that a cache is written once and read by the others.
         for my_turn in (world.local_rank == 0, world.local_rank != 0):
             with self.notices.listening():
@@ -44,6 +52,10 @@ class Workload:
         self.training = Batches(self.task, training, self._seed, "train")
         self.lengths = {name: len(each) for name, each in training.items()}
         self.split = split
+        self.is_cleared_for_tuning = False
+        # Once an engine is built: the frozen weights that a checkpoint may leave out, and weights' fingerprints.
+        self.rebuildable: list[str] = []
+        self.as_built: dict[str, list[int]] = {}
         self.scored = {
             name: Batches(self.task, {name: each}, self._seed, split) for name, each in scored.items()
         }
@@ -72,41 +84,56 @@ class Workload:
         return (
             self.serves(settings)
             and not (settings.data.workers and self.training.was_read)
-            and self._workers == settings.data.workers
+            and self.workers == settings.data.workers
         )
 
     @cached_property
     def model(self) -> nn.Module:
         """The untrained model that the next engine will get."""
+        return self._build_model()
+
+    def build_spare_model(self) -> nn.Module:
+        """Beside the one that is trained, of which the task goes on to know."""
+        with self.task.leaving_no_trace(), Rewind(nn.Module()):
+            return self._build_model()
+
+    def _build_model(self) -> nn.Module:
         seed_everything(self._seed, self.world.device)
         with self.notices.listening():
             return self.task.build_model()
 
     @cached_property
-    def sources(self) -> dict[str, tuple[int, Signature]]:
+    def sources(self) -> Described:
         """What a checkpoint keeps of each training set. Every rank reads this."""
-        with self.task.leaving_no_trace():
-            sets = self._sets["train"].items() if self.world.rank == 0 else ()
-            return self.world.broadcast_object(
-                {name: (len(each), self._signature(each, "train")) for name, each in sets}
-            )
+        return self._described("train")
+
+    @cached_property
+    def held_out(self) -> Described:
+        """And of each set that is scored."""
+        return self._described(self.split)
+
+    def _described(self, split: str) -> Described:
+        sets = self._sets[split] if self.world.rank == 0 else {}
+        return self.world.broadcast_object(describe_sets(self.task, sets, self._seed, split, self.workers))
 
     def _signature(self, dataset: Dataset, split: str) -> Signature:
-        return signature_of(Batches(self.task, {"": dataset}, self._seed, split), self._workers)
+        return signature_of(Batches(self.task, {"": dataset}, self._seed, split), self.workers)
 
     @cached_property
     def provenance(self) -> dict[str, Any]:
         """Every rank reads this."""
         task = self.task.pretrained
         own = self.world.raise_on_all(lambda: task.provenance() if task and self.world.rank == 0 else {})
-        return self.world.broadcast_object(own)
+        return self.world.broadcast_object(own | {"has_export": self.task.has("export")})
 
     @property
     def omits_frozen_weights(self) -> bool:
         return bool(self.provenance.get("base"))
 
     def require_same_base(self, state: TrainerState) -> None:
-        """As a checkpoint with this state was trained on, if it omits that."""
+        """As a checkpoint with this state was trained on, if it omits that. An engine has to be built first."""
+        advice = "Restore what it loads. To start another model from that run, name its export."
+        require_the_same(state.rebuilt, self.as_built, advice)
         if (then := state.provenance.get("base")) and then != self.provenance.get("base"):
             raise ConfigError(
                 "task.model: the base model has changed since this adapter was trained on it, and the checkpoint "
@@ -115,17 +142,7 @@ class Workload:
 
     def changes_in_data(self, state: TrainerState) -> dict[str, str]:
         """By source, since a checkpoint with this state."""
-        stored, changes = state.sources or {"": (self.training.length, [])}, {}
-        for name in {**self.sources, **stored}:
-            (then, signature), (now, own) = stored.get(name, (0, [])), self.sources.get(name, (0, []))
-            which = f" '{name}'" if name else ""
-            if then != now:
-                changes[name] = (
-                    f"the training set{which} had {then} samples when this run began, and now has {now}"
-                )
-            elif compare(signature, own) is False:
-                changes[name] = f"the training data{which} has changed since this run began"
-        return changes
+        return changes_in(state.sources or {"": (self.training.length, [])}, self.sources, "train")
 
     def twin_of_split(self) -> str | None:
         """`train` or `val`, if the scored split is another name for it. Only rank 0 looks."""
@@ -150,13 +167,25 @@ class Workload:
         numbers = self.training.costs.costliest(world, mbs)
         return [Sample(0, number) for number in numbers for _ in range(repeats)][:mbs]
 
+    def keeps_plain_norms(self, plan: BatchPlan) -> bool:
+        """No groups can say what such a stored run did: BatchNorm by passes, under a loss over the whole step."""
+        return self.task.represents and (self.stored_pass_size or plan.size) < plan.size
+
     def forget_model(self) -> None:
         vars(self).pop("model", None)
 
     def build_engine(self, settings: Settings) -> Engine:
         model = self.model
         self.forget_model()
+        # An object that was given to fit() may hold its model, and cannot always be had again.
+        if not self.task.pretrained and settings.given_task is None:
+            self.rebuildable = worth_leaving_out(model)
+        # A checkpoint may have left out what is not frozen now.
+        loads = settings.init.path or has_results(Path(settings.output_dir))
+        found = fingerprints(model, None if loads and not self.task.pretrained else self.rebuildable)
+        self.rebuildable, self.as_built = self.world.broadcast_object((self.rebuildable, found))
         blocks = self.task.blocks(model)
+        batch_norm.watch(model)
         if settings.compile:
             compile_blocks(model, blocks, settings.backward.retain_graph)
         self._excuse_compiling()  # The task may have compiled its model itself.
@@ -166,7 +195,10 @@ class Workload:
         return Engine(model, optimizer, self.world, settings.for_engine(), blocks=blocks)
 
     def build_optimizer(self, settings: Settings, model: nn.Module) -> Optimizer:
-        optimizer = build("optim", settings.optim, self.task.parameter_groups(model))
+        groups = self.task.parameter_groups(model)
+        if self.stored_pass_size is None:  # Format 1 knew neither rule.
+            groups = with_rates(groups, settings)
+        optimizer = build("optim", settings.optim, groups)
         if not isinstance(optimizer, Optimizer):
             raise ConfigError(f"optim._target_: {settings.optim['_target_']} is not a torch.optim.Optimizer.")
         if isinstance(optimizer, Muon):
@@ -183,8 +215,6 @@ def coupling(task: Task, model: nn.Module) -> str | None:
     if task.couples_samples and not task.represents:
         return "the task sets couples_samples, and has no represent()"
     for name, module in model.named_modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and (
-            module.training or module.running_mean is None
-        ):
+        if batch_norm.takes_batch_statistics(module):
             return f"the model's {name} is a BatchNorm layer in training mode"
     return None

@@ -14,7 +14,7 @@ from hydraspeed.engine.optim.sparse import fit_gradients
 from hydraspeed.engine.parameters import ParameterTable
 from hydraspeed.train import conflict
 from hydraspeed.train.batches import MicroBatch, to_device
-from hydraspeed.train.randomness import seed_step
+from hydraspeed.train.randomness import seed_group, seed_step
 from hydraspeed.train.sums import Counts, local_counts
 from hydraspeed.train.workload import Workload
 
@@ -60,6 +60,7 @@ class Reference:
         batches = [each for own in split for each in own if each.samples]
         counts = Counts(local_counts(batches), sum(each.samples for each in batches))
         trained = {name: each for name, each in self._parameters.items() if each.requires_grad}
+        weights = self.task.loss_weights(self._settings.backward.loss_weights)
         by_loss: dict[str, Tensors] = {}
         sums: dict[str, float] = defaultdict(float)
         # Small gradients would vanish in fp16.
@@ -72,7 +73,7 @@ class Reference:
                     self._losses(micro_batch, precision).items() if micro_batch.samples else ()
                 ):
                     sums[name] += total.item()
-                    factor = counts.share(name) * self._settings.backward.loss_weights.get(name, 1.0)
+                    factor = counts.share(name) * weights.get(name, 1.0)
                     if total.requires_grad:
                         found = torch.autograd.grad(
                             total * (factor * scale),
@@ -103,10 +104,8 @@ class Reference:
         with torch.autocast(
             self._device.type, WIRE_DTYPES[precision] if precision != "fp32" else None, precision != "fp32"
         ):
-            rows = (
-                self.task.represent(self.model, batch, micro_batch.samples) if self.task.represents else batch
-            )
-            return self.task.losses(self.model, rows)
+            seed_group(self._settings.seed, micro_batch.group, self._device)
+            return self.task.losses_of_pass(self.model, batch, micro_batch.samples)
 
     @torch.no_grad()
     def _put_buffers(self) -> None:
