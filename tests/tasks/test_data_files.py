@@ -125,12 +125,14 @@ def test_a_download_that_was_cut_off(tmp_path, ending):
     [
         ({"a.jsonl": LINES, "b.xlsx": "?"}, "b.xlsx is a spreadsheet"),
         ({"a.tar.gz": "?"}, "is an archive"),
-        ({"a.jsonl": LINES, "ideas.txt": "?"}, "ideas.txt is plain text, and may be data or a note"),
+        ({"a.jsonl": LINES, "my_notes.txt": "?"}, "my_notes.txt is plain text, and may be data or a note"),
         (
             {"a.json": json.dumps({"train": RECORDS, "test": RECORDS})},
             "several lists of records: train, test",
         ),
         ({"a.json": '[{"prompt": "a", "completion": "\\ud83d b"}]'}, "half of a character"),
+        ({"a.jsonl": LINES.replace("}, {", ", ")}, "line 1: an object has 'role' twice"),
+        ({"a.json": json.dumps(RECORDS).replace("}, {", ", ", 1)}, "an object has 'role' twice"),
         ({"a.json": "[" * 100_000}, "nested too deeply"),
         ({"a.yaml": "- question: a\n  answer: b\n  question: c"}, None),
         ({"a.tsv": 'question\tanswer\na\t"b\nc\td"\n'}, "line 2: .* one row or two"),

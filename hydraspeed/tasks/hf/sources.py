@@ -45,8 +45,8 @@ _NOT_DATA = re.compile(
 )
 # Texts that, beside files of records, are about those.
 _NOTES = re.compile(
-    r"(.*[-_. ])?(readme|licen[cs]e|notes?|notice|changelog|changes|todo|card|datasheet|citation|contributing"
-    r"|authors|requirements|about|sources|checksums?|\w+sums)([-_. ].*)?\.(md|txt)"
+    r"(notes?|notice|changelog|changes|todo|data(set)?[-_]?card|datasheet|citation|contributing|authors"
+    r"|requirements|about|sources|checksums?|\w+sums|(readme|licen[cs]e)[-_.].*)\.(md|txt)"
 )
 _SPLIT = "(test|testing|dev|val|valid|validation|eval|evaluation|holdout|heldout)"
 _HELD_OUT, _TRAINING = (re.compile(rf"(?<![a-z]){each}(set)?(?![a-z])") for each in (_SPLIT, "train(ing)?"))
@@ -64,8 +64,8 @@ class DataFile:
     key: str
     # Its name inside the zip archive at `path`.
     member: str | None = None
-    # Whether its first line is the header, and a quote that opens a cell is CSV's, whatever they look like.
-    is_strict_csv: bool = False
+    # For a stored run: a table has no title and is quoted, and of two equal keys in JSON the last counts.
+    is_earlier: bool = False
 
     def __str__(self) -> str:
         return f"{self.path}/{self.member}" if self.member else str(self.path or TextSource(None))
