@@ -141,10 +141,12 @@ def before_renaming(model: Any, names: Iterable[str]) -> dict[str, str]:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-    rules = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    rules: list[Any] = [
+        each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)
+    ]
     keys = {name: name for name in names}
     for name in [each for each in keys if rename_source_key(each, rules, [])[0] != each]:
-        earlier = rename_source_key(name, [each.reverse_transform() for each in reversed(rules)], [])[0]
+        earlier = rename_source_key(name, [each.reverse_transform() for each in rules[::-1]], [])[0]
         if rename_source_key(earlier, rules, [])[0] == name:
             keys[name] = earlier
     return keys

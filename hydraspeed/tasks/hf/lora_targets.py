@@ -85,7 +85,7 @@ def _obstacles(model: Any, layers: dict[str, Any]) -> dict[str, str]:
         # BLOOM reads them only with this setting.
         if not getattr(module, "slow_but_exact", True):
             continue
-        for path in _weights_read_by(type(module)):
+        for path in _weights_read_by(module.__class__):
             found[f"{name}.{path}".lstrip(".")] = (
                 "has its weight read directly, which would bypass an adapter"
             )

@@ -166,7 +166,7 @@ class Pretrained:
         """None if only from_pretrained knows how to make the files fit."""
         if self._quantization is not None:
             return None
-        found, tensors, weights = self.layout.weights, model.state_dict(), {}
+        found, tensors, weights = self.layout.weights, model.state_dict(), dict[str, LazyTensor]()
         for names in tied_names(model):
             stored = [found[name] for name in names if name in found]
             if not stored or stored[0].shape != tensors[names[0]].shape or not are_equal(stored):
@@ -249,7 +249,7 @@ class Pretrained:
     def _stored(self) -> dict[str, LazyTensor]:
         from transformers.modeling_utils import load_state_dict
 
-        tensors = {}
+        tensors: dict[str, LazyTensor] = {}
         with self._explaining("weights"):
             for path in self._weight_files:
                 if path.suffix == ".safetensors":
