@@ -95,3 +95,26 @@ def test_a_decoder_that_sees_later_tokens_is_refused(tmp_path, setting):
     edit(base := save(tmp_path, "gemma3_text"), setting)
     with pytest.raises(ConfigError, match="not causal"):
         FineTuning(str(base)).build_deferred_model()
+
+
+@pytest.mark.parametrize("from_scratch", [False, True])
+def test_an_infinite_setting_survives(tmp_path, from_scratch):
+    edit(base := save(tmp_path, "mamba2"), {"time_step_limit": [0.0, float("inf")]})
+    expected = export_changed(base, tmp_path / "out", from_scratch=from_scratch)
+    assert chatml_loss(load(tmp_path / "out")).item() == expected
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_a_pickled_base_without_its_heads_prefix(tmp_path, lora):
+    base, out = save(tmp_path, "gpt2"), tmp_path / "out"
+    torch.save(load(base).transformer.state_dict(), base / "pytorch_model.bin")
+    (base / "model.safetensors").unlink()
+    expected = export_changed(base, out, merge=bool(lora), lora=lora)
+    assert chatml_loss(load(out)).item() == expected
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "gemma3", "qwen3_5", "falcon_h1", "gpt_neox"])
+def test_a_model_from_scratch_loads_as_its_class(tmp_path, kind):
+    expected = export_changed(save(tmp_path, kind), tmp_path / "out", from_scratch=True)
+    assert chatml_loss(load(tmp_path / "out")).item() == expected

@@ -1,13 +1,11 @@
 """Writes a folder that transformers loads, or an adapter that peft does, one tensor at a time."""
 
+import json
 import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from hydraspeed.errors import ConfigError
-from hydraspeed.files import write_json
 from hydraspeed.tasks.hf.chat import ChatFormat
 from hydraspeed.tasks.hf.layout import Layout, Weights, are_equal, as_saved, tied_names
 from hydraspeed.tasks.hf.lora import Adapter
@@ -48,7 +46,7 @@ def export_model(pretrained: Pretrained, weights: Weights, out: Path, from_scrat
             f"task.model: the weights of {pretrained.name} are gone, and the run has only its text part. Restore them."
         )
     layout = Layout(model, stored or as_saved(model))
-    settings = model.config.to_diff_dict() if from_scratch else pretrained.settings()
+    settings = json.loads(model.config.to_json_string()) if from_scratch else pretrained.settings()
     changes: dict[str, Any] = {"dtype": "float32", "torch_dtype": "float32"}
     files = layout.stored_form(weights)
     for names in tied:
@@ -61,7 +59,10 @@ def export_model(pretrained: Pretrained, weights: Weights, out: Path, from_scrat
     write_safetensors(out / WHOLE, files)
     if from_scratch or not pretrained.is_text_part(model):
         settings["architectures"] = [type(model).__name__]
-    write_json(out / "config.json", _changed(settings | {"dtype": torch.float32}, changes))
+    # Python's JSON, which has the Infinity of some configs.
+    (out / "config.json").write_text(
+        json.dumps(_changed(settings | {"dtype": None}, changes), indent=2) + "\n"
+    )
     return out / WHOLE
 
 

@@ -55,8 +55,14 @@ class _FreshWeights:
                 module._parameters[key] = nn.Parameter(torch.full(each.shape, torch.nan, device="cpu"))
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(zlib.crc32(prefix.encode(), self._seed))
-            for _, module in reversed(modules):  # Children before their parents.
-                self._twin._init_weights(module)
+            for owner, module in reversed(modules):  # Children before their parents.
+                self._model_around(owner)._init_weights(module)
         for (owner, module), parameters in zip(modules, before, strict=True):
             self._drawn |= {key: each.data for key, each in module.named_parameters(owner, recurse=False)}
             module._parameters.update(parameters)
+
+    def _model_around(self, path: str) -> Any:
+        """A part such as a vision tower has rules of its own."""
+        while not hasattr(part := self._twin.get_submodule(path), "initialize_weights"):
+            path = path.rpartition(".")[0]
+        return part
