@@ -9,6 +9,7 @@ from hydraspeed.errors import ConfigError
 from hydraspeed.migrations import read_config
 from hydraspeed.stored import flatten
 from hydraspeed.train import folder as folders
+from hydraspeed.train.saved import run_in
 
 if TYPE_CHECKING:
     from hydraspeed.launch.rank import Rank
@@ -62,6 +63,11 @@ def settled(settings: Settings, workload: "Workload", steps: int, rank: "Rank") 
     values = {
         key: each for key, each in suited.items() if each not in (None, settings.left_out.get(key, each))
     }
+    if values and settings.init.load == "all":
+        # It goes on from another run, and what suited that one stays.
+        then = world.broadcast_object(_of_the_run_at(Path(str(settings.init.path))))
+        if then.get("optim._target_") == settings.optim["_target_"]:
+            values = {key: then.get(key, each) for key, each in values.items()}
     return stored(settings.with_values(values), rank) if values else settings
 
 
@@ -69,6 +75,14 @@ def stored(settings: Settings, rank: "Rank") -> Settings:
     if rank.world.rank == 0:
         folders.amend(Path(settings.output_dir), folders.experiment_of(settings, rank.world.size), settings)
     return settings
+
+
+def _of_the_run_at(path: Path) -> dict[str, Any]:
+    """By its folder, or that of a checkpoint."""
+    for run in (run_in(path), *path.parents[:2]):
+        if folders.read_record(run):
+            return dict(flatten(read_config(run)))
+    return {}
 
 
 def _rate_for(workload: "Workload") -> float | None:
