@@ -70,4 +70,4 @@ class JobConfigs:
 def _refers_to_hydra(config: DictConfig) -> bool:
     """As ${hydra:job.num} does, which is another for each job."""
     values: Any = OmegaConf.to_container(config)
-    return bool(re.search(r"\$\{\s*\.*hydra", repr(values | {"hydra": None})))
+    return bool(re.search(r"\$\{\s*\.*hydra\b", repr(values | {"hydra": None})))
