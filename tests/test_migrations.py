@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import subprocess
 
@@ -56,6 +57,8 @@ def exported(folder):
 def assert_losses(folder, expected, tolerance):
     then = json.loads((expected / "losses.json").read_text())
     now = [[line["train/loss"], line["val/loss"]] for line in metrics(folder)]
+    if folder.name == "batch-norm":  # Its running statistics now come from all groups, and were rank 0's.
+        now, then = ([training for training, _ in each] for each in (now, then))
     torch.testing.assert_close(now, then[-len(now) :], rtol=tolerance, atol=0)
 
 
@@ -78,7 +81,12 @@ def test_a_run_exports_as_it_did_and_then_resumes_as_it_would_have(
     assert len(metrics(folder)) == steps + 2
     assert_losses(folder, expected, tolerance)
     weights = load_file(expected / "resumed.safetensors")
-    torch.testing.assert_close(exported(folder), weights, rtol=0, atol=tolerance)
+    found, names = exported(folder), [key for key in weights if not re.search("running_|_tracked", key)]
+    assert found.keys() == weights.keys()
+    torch.testing.assert_close(
+        [found[key] for key in names], [weights[key] for key in names], rtol=0, atol=tolerance
+    )
+    assert read_config(folder)["batch"]["group_size"] == (3 if name == "batch-norm" else None)
     assert summary(folder)["best_step"] == min(metrics(folder), key=lambda line: line["val/loss"])["step"]
 
     # A key that is added to what is stored needs its migration.
@@ -88,6 +96,15 @@ def test_a_run_exports_as_it_did_and_then_resumes_as_it_would_have(
     assert now["progress"].keys() == stored["progress"].keys()
     for path in (folder / "run.json", folder / "summary.json", newest / "manifest.json"):
         assert json.loads(path.read_text())["format"] == FORMAT
+
+
+@pytest.mark.parametrize(("commit", "name"), [("91e370f", "batch-norm")])
+def test_a_killed_run_that_depended_on_its_split_keeps_it_on_other_ranks(
+    ranks, commit, name, folder, expected
+):
+    (folder / "summary.json").unlink()
+    ranks(1).run(within, folder.parent, f"{RUNS[commit][name]} trainer.steps=4 output_dir={name}")[0].ok()
+    assert_losses(folder, expected, 2e-5)
 
 
 @each_run

@@ -74,6 +74,10 @@ class EvalJob:
         checkpoint = open_newest(self.checkpoints, rank.events.warn, world)
         step, state = checkpoint.values["progress"]["steps"], TrainerState.of(checkpoint)
         self._require_its_data(workload, state)
+        if self.has_other_val_path and (copies := workload.notices.counts.get("validation_copies_left_out")):
+            rank.events.warn(
+                f"task.val_path: {copies:,} samples of task.path are in it, and may have been trained on."
+            )
         engine = workload.build_engine(settings)
         workload.require_same_base(state)
         Checkpointer(engine).load_weights(checkpoint)

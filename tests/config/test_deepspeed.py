@@ -345,7 +345,7 @@ def test_convert_keeps_the_meaning_and_marks_what_differs(file, tmp_path, capsys
         "scheduler": named("WarmupDecayLR", warmup_max_lr=2e-5, warmup_num_steps=10, total_num_steps=5e2),
     }
     text, values = composed(file(config), tmp_path, capsys)
-    assert values["batch"] == {"size": 64, "mbs": 4, "gas": None, "balance": True}
+    assert values["batch"] == {"size": 64, "mbs": 4, "gas": None, "group_size": None, "balance": True}
     assert (values["backward"]["clip_norm"], values["trainer"]["steps"]) == (None, 500)
     assert values["comm"].items() >= {"dtype": "fp16", "algorithm": "allreduce", "prescale": True}.items()
     adam = {

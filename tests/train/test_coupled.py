@@ -85,7 +85,12 @@ class Faulty(Contrastive):
         left, right, labels = super().represent(model, batch)
         if self.fault == "generator":
             return left + torch.rand(5, generator=self.generator), right, labels
-        return left.sum(0) if self.fault == "rows" else left, right, labels, labels.expand(len(labels), -1)
+        return (
+            left.sum(0) if self.fault == "rows" else left,
+            right,
+            labels,
+            torch.zeros(len(labels), len(labels)),
+        )
 
     def losses(self, model, batch):
         return super().losses(model, batch[:3])

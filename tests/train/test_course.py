@@ -52,7 +52,7 @@ def test_epochs_and_what_the_task_sees_of_the_run(ranks, tmp_path):
         [line[key] for key in ("step", "steps", "epoch", "train/epoch", "total", "rank")]
         for line in metrics(tmp_path)
     ]
-    assert found == [[step, 5, step // 5, step / 4, sum(range(step + 1)), 0] for step in range(1, 6)]
+    assert found == [[step, 5, step // 5, step / 4, sum(range(step + 1)), 0.5] for step in range(1, 6)]
     assert "already finished" in on(ranks(2), *words).ok().output
     on(ranks(2), *command(Scripted, tmp_path, "trainer.epochs=2")).ok()
     assert summary(tmp_path)["steps"] == 8

@@ -169,18 +169,21 @@ class Careless(Classifier):
 
 
 @pytest.mark.parametrize(
-    ("fault", "status", "message"),
+    ("fault", "split", "status", "message"),
     [
-        ("null", 0, "gives the same samples as build_dataset('val')"),
-        ("short", 2, "not one for each"),
-        ("object", 2, "must return JSON values"),
+        ("null", "val", 0, "Wrote"),
+        ("null", "test", 2, "gives the same samples as build_dataset('val')"),
+        ("short", "val", 2, "not one for each"),
+        ("object", "val", 2, "must return JSON values"),
     ],
 )
-def test_a_careless_task_is_told(ranks, tmp_path, fault, status, message):
+def test_a_careless_task_is_told(ranks, tmp_path, fault, split, status, message):
     on(ranks(1), *command(Careless, tmp_path, "trainer.steps=1", fault=fault)).ok()
-    outcome = on(ranks(1), "eval", tmp_path, "--split", "test")
+    outcome = on(ranks(1), "eval", tmp_path, "--split", split)
     assert (outcome.status, message in outcome.output) == (status, True), outcome.output
-    assert lines(tmp_path / "eval" / "test.predictions.jsonl")[:2] == ([] if status else [None, "two\nlines"])
+    assert lines(tmp_path / "eval" / f"{split}.predictions.jsonl")[:2] == (
+        [] if status else [None, "two\nlines"]
+    )
 
 
 def test_a_built_in_task_refuses_a_split_that_it_lacks(ranks, tmp_path):
