@@ -1,5 +1,7 @@
 """LoRA reaches what has to learn: experts, and the rows of tokens that the base never saw."""
 
+import json
+
 import peft
 import pytest
 import torch
@@ -142,3 +144,17 @@ def test_a_start_that_would_lose_part_of_an_adapter_is_refused(ranks, tmp_path):
             ranks(1), *(each for each in words if each.split("=")[0] != change.split("=")[0]), change
         )
         assert (outcome.status, "has no place for" in outcome.output) == (2, True), outcome.output
+
+
+@pytest.mark.full
+def test_trained_rows_are_resumed_and_scored_or_refused(ranks, tmp_path):
+    base, run = save(tmp_path, "llama", alike), tmp_path / "run"
+    for folder, steps in ((run, 1), (run, 2), (tmp_path / "whole", 2)):
+        on(ranks(1), *command(base, folder, *LORA, "optim.lr=0.1", steps=steps)).ok()
+    assert summary(run)["val_loss"] == summary(tmp_path / "whole")["val_loss"]
+    on(ranks(1), "eval", run).ok()
+    scored = json.loads((run / "eval" / "val.json").read_text())["val/loss"]
+    assert scored == pytest.approx(summary(run)["val_loss"])
+    write_lines(tmp_path / "chats.jsonl", [{"text": "no chat"}] * 5)
+    outcome = on(ranks(1), "eval", run)
+    assert outcome.status == 2, outcome.output
