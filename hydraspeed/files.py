@@ -11,7 +11,7 @@ import uuid
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache, partial
 from itertools import chain
 from pathlib import Path
@@ -183,12 +183,13 @@ def cache_folder() -> Path:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Readers see the file whole or not at all."""
+def replacing(path: Path, private: bool = False) -> Iterator[BinaryIO]:
+    """Readers see the file whole or not at all. Only its owner can read a private one."""
     # Several nodes may write at once, and their process ids can be equal.
     unfinished = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
+        unfinished.touch(0o600 if private else 0o666)
         with unfinished.open("wb") as file:
             yield file
             file.flush()
@@ -198,11 +199,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         unfinished.unlink(missing_ok=True)
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
+def write_whole(path: Path, content: str | bytes, private: bool = False) -> None:
     """Waits for room on the disk. In a user's folder, go through `ownership.write`."""
 
     def write() -> None:
-        with replacing(path) as file:
+        with replacing(path, private) as file:
             file.write(content.encode() if isinstance(content, str) else content)
 
     when_there_is_room(write)
@@ -245,9 +246,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def append_line(path: Path, record: Mapping[str, Any]) -> None:
+def open_private(path: str | Path, flags: int) -> int:
+    """For a log, which holds whatever a task or a library has said, keys included."""
+    descriptor = os.open(path, flags, 0o600)
+    with suppress(OSError):  # An older file may be another user's, and some file systems have no modes.
+        os.fchmod(descriptor, 0o600)
+    return descriptor
+
+
+def append_line(path: Path, record: Mapping[str, Any], private: bool = False) -> None:
     """The whole line, or nothing of it."""
-    with path.open("a+b", buffering=0) as file:
+    with open(path, "a+b", buffering=0, opener=open_private if private else None) as file:
         size = file.tell()
         # A writer that was killed may have left half a line, which must not swallow this one.
         torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
@@ -264,8 +273,8 @@ def append_line(path: Path, record: Mapping[str, Any]) -> None:
 class Appender:
     """Appends records, and holds them in memory for as long as the disk is full."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, private: bool = False) -> None:
+        self._path, self._private = path, private
         self._backlog: deque[Mapping[str, Any]] = deque()
         self.is_behind = False
         # W&B's thread has things to say too.
@@ -283,7 +292,7 @@ class Appender:
             self._backlog += records
             try:
                 while self._backlog:
-                    append_line(self._path, self._backlog[0])
+                    append_line(self._path, self._backlog[0], self._private)
                     self._backlog.popleft()
             finally:
                 self.is_behind = bool(self._backlog)

@@ -154,7 +154,8 @@ def _not_ours(path: Path) -> ConfigError:
 
 def write(folder: Path, name: str, content: str | bytes) -> None:
     require_ours(folder, name)
-    write_whole(folder / name, content)
+    # An object's pickle holds all its attributes.
+    write_whole(folder / name, content, private=name == TASK)
 
 
 def remove(folder: Path, name: str) -> None:

@@ -54,7 +54,7 @@ class SweepJob:
         space = self.sweep.space
         if self._training is None and space.rules.then_train and (winner := self.sweep.winner):
             settings = space.settings(winner).model_copy(update={"output_dir": str(self.folder / "train")})
-            command = self.sweep.training_command.plus(*space.overrides(winner))
+            command = self.sweep.command_for(winner)
             self._training = TrainingJob(
                 as_it_began(settings), space.ranks, command, sweep_folder=self.folder
             )
@@ -116,8 +116,9 @@ class SweepJob:
             return self.training.final_message(outcome)
         if outcome.kind != "done":
             return f"To go on:\n  {self.command.into(self.folder)}"
+        assert self.sweep.winner is not None
         command, where = (
-            self.sweep.summary["command"],
+            self.sweep.command_for(self.sweep.winner),
             f"Results are in {self.folder} (open report.html there)",
         )
         return f"{self._verdict()}\nTo train with it:\n  {command}\n{where}"

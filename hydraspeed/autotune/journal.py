@@ -34,7 +34,7 @@ class Journal:
         self._path = folder / JOURNAL
 
     def note(self, **fields: Any) -> None:
-        when_there_is_room(lambda: append_line(self._path, fields))
+        when_there_is_room(lambda: append_line(self._path, fields, private=True))
 
     def begin(self, key: Key) -> None:
         self.note(trial=key)

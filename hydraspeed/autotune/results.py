@@ -11,7 +11,7 @@ from hydraspeed.autotune.candidates import Candidate
 from hydraspeed.autotune.evidence import Evidence, Result
 from hydraspeed.autotune.space import Space
 from hydraspeed.config.command import key_of
-from hydraspeed.config.secrets import redact
+from hydraspeed.config.secrets import redact, scrub
 from hydraspeed.files import to_json
 from hydraspeed.stored import OVERLAY, OVERLAY_HEADER, TRIALS
 from hydraspeed.tracking.terminal import rate
@@ -29,7 +29,7 @@ def trial_line(space: Space, candidate: Candidate, result: Result) -> dict[str, 
         "same_gas": list(candidate.same_gas),
         "overrides": space.overrides(candidate),
         "status": result.status,
-        "reason": result.reason,
+        "reason": result.reason and scrub(result.reason),
     }
     measured = ("samples_per_s", "peak_memory_mb", "gradient_error", "log")
     return line | {name: getattr(result, name) for name in measured if getattr(result, name) is not None}

@@ -61,6 +61,9 @@ class Sweep:
             None,
         )
 
+    def command_for(self, winner: Candidate) -> Command:
+        return self.training_command.plus(*self.space.overrides(winner))
+
     def begin(self) -> str | None:
         # After a search that ended without a winner, the user has mended something, so all is tried anew.
         exhausted = "configured" in self.summary and self.winner is None
@@ -145,7 +148,7 @@ class Sweep:
             "format": FORMAT,
             "status": "done" if winner else "failed",
             "best": lines[winner] if winner else None,
-            "command": str(self.training_command.plus(*self.space.overrides(winner))) if winner else None,
+            "command": str(self.command_for(winner).for_others()) if winner else None,
             "configured": lines[self.space.configured] if self.space.configured else None,
             "world_size": self.space.ranks,
             "memory_limit_mb": limit_mb,

@@ -163,7 +163,13 @@ def _check_sweeps(overrides: Sequence[str]) -> None:
         key = key_of(text)
         if key == "hydra/launcher" and override.value() != "hydraspeed":
             raise ConfigError(f"{text}: {OWN_LAUNCHER}")
-        if key in ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir", "hydra.job.chdir"):
+        if key in (
+            "hydra.run.dir",
+            "hydra.sweep.dir",
+            "hydra.sweep.subdir",
+            "hydra.output_subdir",
+            "hydra.job.chdir",
+        ):
             raise ConfigError(f"{key} is not used. Results go to output_dir.")
         if override.is_sweep_override() and key == "autotune":
             raise ConfigError(f"{text}: choose one option of autotune.")

@@ -17,7 +17,9 @@ from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseExceptio
 
 from hydraspeed.cli import invocation, yaml_source
 from hydraspeed.cli.arguments import CONF, GROUPS, config_folders, search_path
+from hydraspeed.cli.origins import from_the_environment
 from hydraspeed.cli.stored_run import keep_as_it_began, left_out
+from hydraspeed.config import secrets
 from hydraspeed.config.base import validate
 from hydraspeed.config.command import Command, key_of
 from hydraspeed.config.schema import Settings
@@ -101,6 +103,7 @@ def settings_from(config: DictConfig, job_number: int | None = None) -> Settings
     keep_as_it_began(values, folder)
     settings = _with_one_length(validate(Settings, values | {"output_dir": str(folder)}))
     settings = as_it_began(settings.with_left_out(left_out(config, settings, invocation.current())))
+    secrets.note(settings.model_dump(), from_the_environment(config))
     settings.for_engine()  # Refuses settings that do not go together.
     if (
         given is not None

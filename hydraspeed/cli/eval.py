@@ -16,7 +16,7 @@ from hydraspeed.config.command import Command, key_of
 from hydraspeed.config.given_task import MARK, GivenTask
 from hydraspeed.config.identity import decides_only_how
 from hydraspeed.config.schema import Settings
-from hydraspeed.config.secrets import restore
+from hydraspeed.config.secrets import is_hidden, require_known, restore
 from hydraspeed.errors import ConfigError
 from hydraspeed.migrations import read_config, read_stored
 from hydraspeed.stored import CONFIG, SUMMARY, flatten
@@ -27,6 +27,8 @@ from hydraspeed.train.saved import checkpoints_in, run_in
 _VAL_PATH = "task.val_path"
 # These are about a training's course, which has ended.
 _WITHOUT_EFFECT = ("trainer", "checkpoint", "autotune", "output_dir")
+# Libraries' variables that no score depends on, so that they are not worth asking for.
+_ONLY_HOW = ("NCCL_", "GLOO_", "WANDB_", "OMP_", "MKL_", "CUDA_", "PYTORCH_", "TORCH_NCCL_")
 
 
 def eval(folder: Path, split: str, which: str, words: list[str]) -> None:
@@ -81,7 +83,13 @@ def _settings(run: Path, command: Command) -> Settings:
     ]:
         raise ConfigError(f"{run / CONFIG} cannot be read: it is missing, or lacks '{lacking[0]}'.")
     # Where the run was trained says nothing about where it is scored, but its task may need its variables.
-    values["launch"] = fresh["launch"] | {"env": values["launch"].get("env", {}) | fresh["launch"]["env"]}
+    variables = {
+        name: value
+        for name, value in values["launch"].get("env", {}).items()
+        if not (is_hidden(value) and name.startswith(_ONLY_HOW))
+    }
+    values["launch"] = fresh["launch"] | {"env": variables | fresh["launch"]["env"]}
+    require_known({"launch": values["launch"]})
     values["trainer"]["eval_samples"] = None
     for key, value in flatten(fresh | {"launch": {}}):
         if decides_only_how(key) and any(f"{key}.".startswith(f"{given}.") for given in command.keys):

@@ -8,6 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from hydraspeed.config.command import Command
 from hydraspeed.config.schema import Settings
+from hydraspeed.config.secrets import restore
 from hydraspeed.errors import ConfigError
 from hydraspeed.migrations import read_config
 from hydraspeed.stored import flatten
@@ -19,7 +20,7 @@ from hydraspeed.train.saved import run_in, saved_steps
 def keep_as_it_began(values: dict[str, Any], folder: Path) -> None:
     """Changes the config's values in place. Faults in either config are left to the checks that follow."""
     with suppress(OSError, LookupError, TypeError, AttributeError, ConfigError):
-        stored = read_config(folder)
+        stored = restore(read_config(folder), folder)
         task, then = values["task"], stored["task"]
         if has_results(folder) and "rules" in then and task["_target_"] == then["_target_"]:
             task.setdefault("rules", then["rules"])

@@ -16,6 +16,7 @@ from hydraspeed.cli.compose import settings_from
 from hydraspeed.cli.execute import Execution, launcher_for
 from hydraspeed.cli.train import check_classes
 from hydraspeed.config.command import key_of
+from hydraspeed.config.secrets import hide_in_override
 from hydraspeed.config.support import UnsupportedError
 from hydraspeed.errors import ConfigError
 from hydraspeed.tracking.terminal import complain
@@ -80,6 +81,11 @@ def _split(arguments: list[str], context: HydraContext) -> tuple[list[str], dict
             fixed.append(text)
         elif key.partition(".")[0] in _NOT_SWEEPABLE:
             raise ConfigError(f"{key} cannot vary within a sweep. Run one sweep for each of its values.")
+        elif hide_in_override(text) != text:
+            raise ConfigError(
+                f"{key}: a sweep's results name its values, and these hold secrets. Put each in an environment "
+                f"variable, as in {key}=${{oc.env:FIRST}},${{oc.env:SECOND}}."
+            )
         elif not override.is_discrete_sweep():
             raise ConfigError(f"{text}: autotune needs a list of values, not an interval.")
         else:

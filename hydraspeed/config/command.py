@@ -52,9 +52,17 @@ class Command:
 
     @property
     def overrides_text(self) -> str:
-        return shlex.join(map(hide_in_override, self.overrides))
+        return shlex.join(self._printed)
+
+    def for_others(self) -> Self:
+        """To be stored or sent."""
+        return replace(self, overrides=tuple(map(hide_in_override, self.overrides)))
+
+    @property
+    def _printed(self) -> list[str]:
+        return [hide_in_override(each, for_others=False) for each in self.overrides]
 
     def __str__(self) -> str:
         if self.has_task_object:
-            return f"hydraspeed.fit({[*self.flags, *map(hide_in_override, self.overrides)]}, task=task)"
+            return f"hydraspeed.fit({[*self.flags, *self._printed]}, task=task)"
         return f"{shlex.join(['python', '-m', 'hydraspeed', 'train', *self.flags])} {self.overrides_text}".rstrip()

@@ -9,6 +9,7 @@ from typing import Any
 import hydra.utils
 from hydra.errors import InstantiationException
 
+from hydraspeed.config.secrets import require_known
 from hydraspeed.errors import ConfigError, root_cause, suggest
 
 # YAML takes 0,0002 and (0.9, 0.99) for text.
@@ -48,6 +49,7 @@ def locate(key: str, node: dict[str, Any]) -> Callable[..., Any]:
 def build(key: str, node: dict[str, Any], *args: Any) -> Any:
     """Call what the node names. Arguments that it rejects are a ConfigError; other faults are its own."""
     found = locate(key, node)
+    require_known({key: node})
     # The node is resolved, so a ${ in it is text, which Hydra would resolve once more.
     texts = {
         name: value for name, value in node.items() if "${" in str(value) and "_target_" not in str(value)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from hydraspeed.config import secrets
 from hydraspeed.launch.fork_server import ForkServer
 from hydraspeed.launch.hangs import HangWatch, diagnose
 from hydraspeed.launch.heartbeat import Heartbeat
@@ -41,7 +42,8 @@ class Attempt:
         self._hung_flag = f"{name}/hung"
         self._hang_watch = HangWatch(self._heartbeats, node, name, timeout_s)
         self._kernel_kills = _kernel_kills()
-        (node_folder / "job").write_bytes(pickle.dumps(job.folder) + pickle.dumps((job, node.needs_gpu)))
+        work = job, node.needs_gpu, secrets.notes
+        (node_folder / "job").write_bytes(pickle.dumps(job.folder) + pickle.dumps(work))
 
     def run(self, server: ForkServer) -> Outcome:
         if self._stop.signal:

@@ -32,6 +32,12 @@ def require_free(folder: Path) -> None:
 
 
 def _lock(folder: Path, lock: int) -> None:
+    for path in (folder / "logs" / "events.jsonl", folder / "logs" / "slurm"):
+        if path.exists() and not os.access(path, os.R_OK | os.W_OK):
+            raise ConfigError(
+                f"output_dir: the logs in {folder} are another user's, and private. If their job has ended, "
+                "rename logs/ to go on with the run."
+            )
     if job_id := live_job(folder):
         raise ConfigError(
             f"output_dir: {folder} is in use by SLURM job {job_id}. Wait for it, or scancel it."

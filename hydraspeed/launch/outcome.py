@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from signal import Signals
 from typing import Literal
 
+from hydraspeed.config.secrets import scrub
+
 # `lost` is a rank whose peer went away, which is never the cause of anything.
 Kind = Literal["done", "stopped", "refused", "error", "oom", "killed", "hung", "lost"]
 _BLAME: dict[Kind, int] = {"hung": 1, "stopped": 2, "lost": 3, "done": 4}
@@ -40,7 +42,8 @@ class Outcome:
 
     @property
     def error(self) -> str | None:
-        return str(self) if self.status == "failed" else None
+        """For a summary, which others may read."""
+        return scrub(str(self)) if self.status == "failed" else None
 
     @property
     def status(self) -> str:

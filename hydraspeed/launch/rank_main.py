@@ -19,6 +19,8 @@ import torch.distributed as dist
 from threadpoolctl import threadpool_limits
 
 from hydraspeed.comm.process_groups import init_world
+from hydraspeed.config import secrets
+from hydraspeed.files import open_private
 from hydraspeed.launch.fork_server import printed_to
 from hydraspeed.launch.heartbeat import Heartbeat
 from hydraspeed.launch.job import log_path
@@ -80,7 +82,7 @@ def _limit_threads(threads: int) -> None:
 
 def _run(node_folder: Path, rank: int, heartbeat: Heartbeat, stop: StopRequest) -> Outcome:
     with (node_folder / "job").open("rb") as file:
-        log = os.open(log_path(pickle.load(file), rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        log = open_private(log_path(pickle.load(file), rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         while_importing = printed_to(2).decode(errors="replace")
         for stream in (1, 2):
             os.dup2(log, stream)
@@ -93,7 +95,8 @@ def _run(node_folder: Path, rank: int, heartbeat: Heartbeat, stop: StopRequest) 
         sys.stderr.write(while_importing)
         faulthandler.enable()
         faulthandler.register(DUMP_STACKS)
-        job, needs_gpu = pickle.load(file)
+        job, needs_gpu, notes = pickle.load(file)
+    secrets.adopt(notes)
     # Each tensor from a loader's worker holds a file open, and a step may have thousands.
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hydraspeed.config.secrets import redact
 from hydraspeed.files import parse_line, read_lines
 from hydraspeed.migrations import read_config, read_metrics, read_stored
 from hydraspeed.report.series import Series
@@ -120,4 +121,4 @@ def _metrics(run: Path) -> dict[str, Series]:
 
 
 def _config(folder: Path) -> dict[str, Any]:
-    return dict(flatten(read_config(folder)))
+    return dict(flatten(redact(read_config(folder))))

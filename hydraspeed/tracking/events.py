@@ -23,7 +23,7 @@ def _path(folder: Path) -> Path:
 class Events:
     def __init__(self, folder: Path, enabled: bool = True) -> None:
         self._path = _path(folder)
-        self._file = Appender(self._path) if enabled else None
+        self._file = Appender(self._path, private=True) if enabled else None
 
     def emit(self, kind: str, **fields: Any) -> None:
         if self._file is not None:

@@ -2,14 +2,18 @@
 
 import os
 import queue
+import re
+import subprocess
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+from hydraspeed.config.credentials import Secrecy, find, mask
 from hydraspeed.config.schema import WandbSettings
+from hydraspeed.config.secrets import scrub
 from hydraspeed.tracking.events import Events
 
 _CONNECT_TIMEOUT_S = 20
@@ -29,6 +33,7 @@ class WandbRun:
         for label, variable in _LABELS.items():
             if getattr(settings, label) is not None or os.environ.get(variable):
                 identity[label] = getattr(settings, label)  # W&B reads its variable in place of None.
+        identity |= {label: _without_credentials(label, identity.get(label)) for label in _LABELS}
         self._mode = wandb_mode(settings)
         self._arguments = {"project": settings.project, "entity": settings.entity, "dir": folder, **identity}
         self._events = events
@@ -61,7 +66,8 @@ class WandbRun:
 
     def _serve(self) -> None:
         try:
-            run = self._start()
+            with _without_slurms_secrets():
+                run = self._start()
             try:
                 while action := self._actions.get():
                     action(run)
@@ -78,7 +84,14 @@ class WandbRun:
 
         # A parent process's service may be gone or on another node, and `teardown` would not free an id in it.
         os.environ.pop("WANDB_SERVICE", None)
-        options = wandb.Settings(silent=True, console="off", init_timeout=_CONNECT_TIMEOUT_S)
+        options = wandb.Settings(
+            silent=True,
+            console="off",
+            init_timeout=_CONNECT_TIMEOUT_S,
+            # W&B would send what is not committed, a config's secrets included, and the remote's user name.
+            save_code=False,
+            git_remote_url=_git_remote(self._arguments["dir"]),
+        )
         if self._mode == "online":  # Over WANDB_MODE, under which login() would not even look.
             options.mode = "online"
         wandb.setup(options)
@@ -102,3 +115,32 @@ class WandbRun:
             "facts", rows=[["W&B", "offline, in wandb/ under the output folder (`wandb sync` uploads it)"]]
         )
         return run
+
+
+def _without_credentials(label: str, value: Any) -> Any:
+    """Only what surely is one, in a name: runs whose ids were hidden would fall into one group."""
+    if isinstance(value, list):
+        return [_without_credentials(label, each) for each in value]
+    if value is None:
+        return None
+    return scrub(value) if label == "notes" else mask(value, list(find(value, Secrecy.CERTAIN)))
+
+
+def _git_remote(folder: Path) -> str | None:
+    """That of the repository in which W&B looks, as far as it names the place."""
+    words = ["git", "config", "--get", f"remote.{os.environ.get('WANDB_GIT_REMOTE', 'origin')}.url"]
+    with suppress(OSError, subprocess.SubprocessError):
+        url = subprocess.run(words, cwd=folder, capture_output=True, text=True, timeout=10).stdout.strip()
+        return os.environ.get("WANDB_GIT_REMOTE_URL") or re.sub(r"(?<=://).*@|[?#].*", "", url) or None
+    return None
+
+
+@contextmanager
+def _without_slurms_secrets() -> Iterator[None]:
+    """W&B's service records each SLURM_ variable that it is started with."""
+    names = ["SLURM_JWT", "SLURM_EXPORT_ENV"]
+    taken = {name: os.environ.pop(name) for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(taken)

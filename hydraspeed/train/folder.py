@@ -14,10 +14,10 @@ from typing import Any
 import yaml
 
 from hydraspeed import ownership
+from hydraspeed.config import secrets
 from hydraspeed.config.given_task import MARK
 from hydraspeed.config.identity import what_is_computed
 from hydraspeed.config.schema import Settings
-from hydraspeed.config.secrets import redact
 from hydraspeed.disk import exists_now, when_there_is_room
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import json_file
@@ -54,18 +54,22 @@ def experiment_of(settings: Settings, ranks: int) -> dict[str, Any]:
 
 
 def as_stored(identity: Mapping[str, Any]) -> dict[str, Any]:
-    """Flat, without secrets, and as it will come back from strict JSON."""
-    text = json.dumps(dict(flatten(redact(dict(identity)))), default=str)
+    return {key: secrets.comparable(key, value) for key, value in _flat(identity).items()}
+
+
+def _flat(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """As it will come back from strict JSON."""
+    text = json.dumps(dict(flatten(identity)), default=str)
     return dict(json.loads(text, parse_constant=str))
 
 
 def differences(then: Mapping[str, Any], identity: Mapping[str, Any]) -> list[str]:
     """Between a stored identity and today's."""
-    now = as_stored(identity)
+    now = _flat(identity)
     return [
-        f"{key} was {then.get(key)!r}, and is now {now.get(key)!r}"
+        f"{key} was {then.get(key)!r}, and is now {secrets.comparable(key, now.get(key))!r}"
         for key in {**then, **now}
-        if then.get(key) != now.get(key)
+        if not secrets.is_same(key, then.get(key), now.get(key))
     ]
 
 
@@ -147,6 +151,7 @@ def begin(
     record |= {"labels": labels} if labels else {}
     record |= {"overridden": overridden} if overridden else {}
     record |= {"pass_size": size} if (size := stored_pass_size(folder)) else {}
+    secrets.keep(settings.model_dump(), run_id)
     _write(folder, record, settings)
     if settings.given_task is not None and settings.given_task.pickled is not None:
         ownership.write(folder, TASK, TASK_HEADER + settings.given_task.pickled)
@@ -166,7 +171,7 @@ def amend(folder: Path, identity: Mapping[str, Any], settings: Settings) -> None
 
 def _write(folder: Path, record: dict[str, Any], settings: Settings) -> None:
     config = yaml.dump(
-        redact(settings.model_dump()), Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True
+        secrets.redact(settings.model_dump()), Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True
     )
     # A record proves that the config is ours, and must never claim a later format than the config has.
     for name in (CONFIG, RECORD) if (folder / RECORD).exists() else (RECORD, CONFIG):
@@ -215,7 +220,7 @@ def wandb_run_of(folder: Path, settings: Settings, events: Events, group: str | 
         "group": group,
         **record.get("labels", {}),
     }
-    return WandbRun(settings.wandb, folder, events, config=redact(settings.model_dump()), **identity)
+    return WandbRun(settings.wandb, folder, events, config=secrets.redact(settings.model_dump()), **identity)
 
 
 def finish(folder: Path, events: Events) -> None:

@@ -180,6 +180,8 @@ def test_a_multirun_is_one_array_that_keeps_its_limit_and_survives_a_failure(tmp
     assert job_id(tmp_path / "1") == job_id(tmp_path / "0").replace("_0", "_1")
     assert [summary(tmp_path / name)["status"] for name in "01"] == ["failed", "done"]
     assert not [path for path, content in snapshot(tmp_path).items() if b"hush-" in content]
+    private = [path for path, content in snapshot(folder).items() if b"whisper" in content]
+    assert private and not [path for path in private if path.stat().st_mode & 0o077]
 
 
 @pytest.mark.full
@@ -282,8 +284,8 @@ def test_a_failing_set_up_line_is_shown(tmp_path):
 
 def test_preemption_saves_and_requeues_and_secrets_reach_the_job_and_no_file(tmp_path, unbroken):
     folder, seen = tmp_path / "run", tmp_path / "seen"
-    setup = f"launch.setup=['export DB_PASSWORD=hush-two','printenv DB_PASSWORD >> {seen}']"
-    secrets = ["launch.env.HF_TOKEN=hush-one", setup, "wandb.mode=offline"]
+    setup = f"launch.setup=['export DB_PASSWORD=hush-two','printenv DB_PASSWORD >> {seen}','echo whisper']"
+    secrets = ["launch.env.HF_TOKEN=hush-one", "launch.env.ANYTHING=whisper", setup, "wandb.mode=offline"]
     with Process(*LONG, *TWO_NODES, *secrets, "checkpoint.every=null", f"output_dir={folder}") as command:
         wait_for(lambda: len(metrics(folder)) > 5)
         slurm("scontrol", "requeue", job_id(folder))

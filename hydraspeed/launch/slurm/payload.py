@@ -1,4 +1,7 @@
-"""submitit saves a job and its script in the output folder, so their secrets travel in the environment."""
+"""submitit saves a job and its script in the output folder, so their credentials travel in the environment.
+
+Whatever else is hidden stays in those files, which only the user can read.
+"""
 
 import base64
 import io
@@ -6,10 +9,10 @@ import os
 import pickle
 import zlib
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
-from hydraspeed.config.secrets import hide_in_override, is_secret, redact
+from hydraspeed.config.secrets import hide_in_override, holds_a_credential
 
 _VARIABLE = "HYDRASPEED_WITHHELD"
 
@@ -17,14 +20,14 @@ _VARIABLE = "HYDRASPEED_WITHHELD"
 def pack(values: Sequence[Any]) -> tuple[list[bytes], dict[str, str]]:
     """Pickles without secrets, and the variables that `unpack` needs beside any of them."""
     withheld: dict[bytes, int] = {}
+    is_secret = cache(_is_secret)
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, item: Any) -> int | None:
-            return (
-                withheld.setdefault(pickle.dumps(item), len(withheld))
-                if _is_or_names_a_secret(item)
-                else None
-            )
+            pairs = item.items() if type(item) is dict else [("", item)]
+            if any(type(value) in (str, int) and is_secret(str(key), value) for key, value in pairs):
+                return withheld.setdefault(pickle.dumps(item), len(withheld))
+            return None
 
     files = [io.BytesIO() for _ in values]
     for file, value in zip(files, values, strict=True):
@@ -50,17 +53,12 @@ def unpack(payload: bytes) -> Any:
 
 def pack_lines(lines: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """The same for shell lines."""
-    names = {line: f"{_VARIABLE}_{number}" for number, line in enumerate(lines) if redact(line) != line}
+    names = {
+        line: f"{_VARIABLE}_{number}" for number, line in enumerate(lines) if holds_a_credential("", line)
+    }
     script = [f'eval "${{{names[line]}:?}}"' if line in names else line for line in lines]
     return script, {name: line for line, name in names.items()}
 
 
-def _is_or_names_a_secret(item: Any) -> bool:
-    if type(item) is dict:
-        return any(isinstance(value, str) and is_secret(str(key)) for key, value in item.items())
-    return type(item) is str and _names_a_secret(item)
-
-
-@lru_cache(maxsize=4096)
-def _names_a_secret(text: str) -> bool:
-    return redact(text) != text or hide_in_override(text) != text
+def _is_secret(key: str, value: str | int) -> bool:
+    return holds_a_credential(key, value) or hide_in_override(str(value), for_others=False) != str(value)

@@ -2,12 +2,13 @@
 
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
 
 from hydraspeed.disk import exists_now
-from hydraspeed.files import read_json, write_json
+from hydraspeed.files import json_file, read_json, write_json, write_whole
 from hydraspeed.launch.outcome import Outcome
 from hydraspeed.launch.slurm.commands import UNKNOWN, State, States, array_of, states_in
 
@@ -37,7 +38,7 @@ class JobFiles:
         if outcome is None:
             self._outcome.unlink(missing_ok=True)
         else:
-            write_json(self._outcome, asdict(outcome))
+            write_whole(self._outcome, json_file(asdict(outcome)), private=True)
 
     def has_started(self) -> bool:
         return exists_now(self.address("0")) or any(self._folder.glob(f"{self._id}_address_*"))
@@ -50,6 +51,14 @@ def is_final(outcome: Outcome | None) -> bool:
 
 def slurm_folder(output: Path) -> Path:
     return output / "logs" / "slurm"
+
+
+def make_private(folder: Path) -> None:
+    """SLURM's and submitit's files hold the settings, the set-up lines and all that those print."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in (folder, *folder.iterdir()):
+        with suppress(OSError):
+            path.chmod(0o700 if path.is_dir() else 0o600)
 
 
 def record_job(output: Path, job_id: str) -> None:

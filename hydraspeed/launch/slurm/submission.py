@@ -11,6 +11,7 @@ from pathlib import Path
 import submitit
 from submitit.core.utils import FailedJobError
 
+from hydraspeed.config import secrets
 from hydraspeed.config.launch import SlurmSettings
 from hydraspeed.disk import exists_now
 from hydraspeed.errors import ConfigError
@@ -18,7 +19,7 @@ from hydraspeed.launch.environment import environment
 from hydraspeed.launch.job import Job
 from hydraspeed.launch.slurm.commands import GONE, State, States, array_of, command, states_in
 from hydraspeed.launch.slurm.payload import pack
-from hydraspeed.launch.slurm.queue import JobFiles, record_job, slurm_folder
+from hydraspeed.launch.slurm.queue import JobFiles, make_private, record_job, slurm_folder
 from hydraspeed.launch.slurm.script import sbatch_parameters, setup_lines, unwanted_variables
 from hydraspeed.launch.slurm.task import run_node
 
@@ -47,8 +48,9 @@ class Submission:
             options["dependency"] = ",".join(map(str, filter(None, [options.get("dependency"), own])))
         if hold:
             options["hold"] = True
-        payloads, withheld = pack([(job, settings) for job in jobs])
+        payloads, withheld = pack([(job, settings, secrets.notes) for job in jobs])
         setup, withheld_lines = setup_lines(settings, folder)
+        make_private(folder)
         executor = submitit.SlurmExecutor(folder)
         executor.update_parameters(**parameters, setup=setup, array_parallelism=at_once)
         variables = dict.fromkeys(unwanted_variables(parameters)) | withheld | withheld_lines
@@ -62,6 +64,7 @@ class Submission:
             raise ConfigError(f"launch: SLURM refused the job:\n{error}") from None
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+        make_private(folder)
         self.id: str = array_of(self.job_ids[0])
         self.files = {
             job_id: JobFiles(job.folder, job_id) for job_id, job in zip(self.job_ids, jobs, strict=True)

@@ -2,10 +2,12 @@
 
 import os
 import sys
+from contextlib import suppress
 
 import submitit
 
 from hydraspeed.comm.network import own_addresses
+from hydraspeed.config import secrets
 from hydraspeed.config.launch import SlurmSettings
 from hydraspeed.disk import comes_true, exists_now
 from hydraspeed.files import read_json, write_json
@@ -26,7 +28,11 @@ _MOST_IDLE_ALLOCATIONS = 3
 def run_node(payload: bytes) -> None:
     # In place of submitit's handlers, which ignore SIGTERM and requeue before anything is saved.
     with StopRequest() as stop:
-        job, settings = unpack(payload)
+        for log in (1, 2):
+            with suppress(OSError):
+                os.fchmod(log, 0o600)
+        job, settings, notes = unpack(payload)
+        secrets.adopt(notes)
         with lifetime(may_fork=True), environment({} if settings.gpus else {"CUDA_VISIBLE_DEVICES": ""}):
             server_for(settings.env)
             status = _run(job, settings, stop)
