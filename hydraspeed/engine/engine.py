@@ -22,6 +22,7 @@ from hydraspeed.engine.model import half_weights
 from hydraspeed.engine.model.gates import Gates
 from hydraspeed.engine.model.hooks import Hooks
 from hydraspeed.engine.model.placement import prepare
+from hydraspeed.engine.model.wide_edits import WideEdits
 from hydraspeed.engine.optim.loss_scale import LossScale
 from hydraspeed.engine.optim.sharded import ShardedOptimizer
 from hydraspeed.engine.optim.spikes import Spikes
@@ -77,7 +78,9 @@ class Engine:
             half_weights.attach(self.table, hooks := Hooks())
             self.cleanup.callback(hooks.remove)
             self.cleanup.callback(half_weights.release, self.table)
-        self._gates = Gates(self.table)
+        self.edits = WideEdits(self.table)
+        self.cleanup.callback(self.edits.stop)
+        self._gates = Gates(self.table, self.edits.class_of)
         self.cleanup.callback(self._gates.remove)
         self.foreign_passes.before.append(self._gates.open_all)
         self._check = StepCheck(self.table, world)
@@ -85,10 +88,11 @@ class Engine:
         self._agreed: Flags = {}
         for parameter in model.parameters():
             _closers[parameter] = self.close
+        self.edits.watch()
 
     def forward(self, work: Callable[[], T]) -> T:
         """Run anything that uses the model, with its weights at hand and in the compute type."""
-        with self.autocast():
+        with self.autocast(), self.edits.in_pass():
             return self.reducers.first.forward(work)
 
     def autocast(self) -> AbstractContextManager[object]:
@@ -108,20 +112,20 @@ class Engine:
         self.finish_update()
         if self.loss_scale.value != 1:
             loss = loss.float() * self.loss_scale.value
-        with self.foreign_passes.own_pass():
+        with self.foreign_passes.own_pass(), self.edits.paused():
             self.reducers.first.backward(loss, last, retain_graph)
 
     def reduce(self, flags: Flags | None = None) -> Flags:
         """Turn the ranks' gradients into their mean. The caller's flags come back as the ranks' maximum."""
         self.finish_update()
-        with self.exchange.clock.phase("exchange"):
+        with self.exchange.clock.phase("exchange"), self.edits.paused():
             self._agreed = self.reducers.reduce({**(flags or {}), **self._check.flags(self.steps)})
         return self._agreed
 
     def update(self) -> bool:
         """Clip the reduced gradient and apply it. False if it was not finite or a spike, on all ranks alike."""
         assert self.sharded_optimizer is not None
-        with self.exchange.clock.phase("optimizer"):
+        with self.exchange.clock.phase("optimizer"), self.edits.paused():
             self._check.check(self._agreed)
             norm = self.grad_norm = self.reducers.gradient_norm() / self.loss_scale.value
             pending: dict[Entry, Wait] = {}
@@ -140,6 +144,7 @@ class Engine:
             self._check.note_weights()
             if pending:
                 self._gates.close(pending, holds_state=self.settings.stage == 0)
+        self.edits.watch()
         self._count_step(skipped=not applies, overflowed=not math.isfinite(norm))
         return applies
 
@@ -149,6 +154,11 @@ class Engine:
 
     def update_average(self, take_edits: bool) -> None:
         """After an update that was not skipped. `take_edits`: the weights may have been edited since."""
+        if take_edits and self.settings.half_weights and any(self.world.max([self.edits.are_ahead()])):
+            # Now, so that the next pass has the weights that a run would load from this step's checkpoint.
+            self.finish_update()
+            self.reducers.take_edits()
+            self._set_weights([], [])
         if self.average is None:
             return
         # A rank's own shards are ready before the others' have arrived.

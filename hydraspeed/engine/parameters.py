@@ -18,6 +18,8 @@ class Shard:
     # The values that the next forward pass gets them from, unrounded.
     weight: Tensor
     grad: Tensor | None = None
+    # What its half weight has there, while that lags behind an edit of both.
+    shown: Tensor | None = None
 
 
 class Master(NamedTuple):

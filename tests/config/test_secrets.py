@@ -55,8 +55,14 @@ BY_NAME = {
     "sources": [{"name": "a", "hub_token": "hush"}],
 }
 SETTINGS = {
-    **{"blank_token": "_", "unknown_token": "UNKNOWN", "image_token": "<|image_pad|>", "eos_token": 50256},
-    **{"max_tokens": 4096, "text_key": "sentence1", "label_key": "target_column", "when": {"pass": 3}},
+    "blank_token": "_",
+    "unknown_token": "UNKNOWN",
+    "image_token": "<|image_pad|>",
+    "eos_token": 50256,
+    "max_tokens": 4096,
+    "text_key": "sentence1",
+    "label_key": "target_column",
+    "when": {"pass": 3},
     "model": "meta-llama/Meta-Llama-3.1-8B-Instruct",
     "kind": "Qwen2VLForConditionalGeneration",
     "revision": "0e9e39f249a16976918f6564b8830bc894c89659",

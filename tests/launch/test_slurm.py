@@ -180,8 +180,6 @@ def test_a_multirun_is_one_array_that_keeps_its_limit_and_survives_a_failure(tmp
     assert job_id(tmp_path / "1") == job_id(tmp_path / "0").replace("_0", "_1")
     assert [summary(tmp_path / name)["status"] for name in "01"] == ["failed", "done"]
     assert not [path for path, content in snapshot(tmp_path).items() if b"hush-" in content]
-    private = [path for path, content in snapshot(folder).items() if b"whisper" in content]
-    assert private and not [path for path in private if path.stat().st_mode & 0o077]
 
 
 @pytest.mark.full
@@ -296,6 +294,8 @@ def test_preemption_saves_and_requeues_and_secrets_reach_the_job_and_no_file(tmp
     assert "hush" not in output
     assert seen.read_text().split() == ["hush-two"] * 2
     assert not [path for path, content in snapshot(folder).items() if b"hush-" in content]
+    private = [path for path, content in snapshot(folder).items() if b"whisper" in content]
+    assert private and not [path for path in private if path.stat().st_mode & 0o077]
     assert_same_run(folder, unbroken)
 
 

@@ -125,8 +125,12 @@ def _edits_shared(parameters: list[Tensor], editor: int | None) -> Iterator[None
         yield
         return
     is_editor = dist.get_rank() == editor
-    before = [each.to("cpu", copy=True) for each in views if is_editor]
-    yield
+    watches = {owner[0].edits for owner in map(owner_of, parameters) if owner}
+    with ExitStack() as stack:
+        for watch in watches:
+            stack.enter_context(watch.by_one_rank())
+        before = [each.to("cpu", copy=True) for each in views if is_editor]
+        yield
     place = _next_place(parameters, editor)
     store = dist.PrefixStore(place, dist.distributed_c10d._get_default_store())
     if is_editor:

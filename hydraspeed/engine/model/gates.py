@@ -30,8 +30,9 @@ _gates_of: dict[int, "Gates"] = {}
 
 
 class Gates:
-    def __init__(self, table: ParameterTable) -> None:
-        self._table = table
+    def __init__(self, table: ParameterTable, class_of: Callable[[Tensor], type[nn.Parameter]]) -> None:
+        """`class_of` gives the class that a parameter has without its gate."""
+        self._table, self._class_of = table, class_of
         self._waits: dict[Tensor, Wait] = {}
         self._unfinished: list[Wait] = []
         self._tables: dict[nn.Module, dict[str, Any]] = {}
@@ -50,7 +51,7 @@ class Gates:
             self._survey_the_model()
         for entry, wait in pending.items():
             entry.first_use = sys.maxsize
-            if type(parameter := entry.parameter) is nn.Parameter and not self._waits_for_all:
+            if type(parameter := entry.parameter) is self._class_of(parameter) and not self._waits_for_all:
                 self._waits[parameter], _gates_of[id(parameter)], parameter.__class__ = (
                     wait,
                     self,
@@ -104,7 +105,7 @@ class Gates:
         self.open_all()
 
     def _remove_gate(self, parameter: Tensor) -> None:
-        parameter.__class__ = nn.Parameter
+        parameter.__class__ = self._class_of(parameter)
         del self._waits[parameter], _gates_of[id(parameter)]
 
     def _survey_the_model(self) -> None:

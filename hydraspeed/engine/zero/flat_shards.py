@@ -17,6 +17,7 @@ from hydraspeed.comm.world import Flags
 from hydraspeed.config.batch import ceil_div
 from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.model.gates import is_viewed, view_count
+from hydraspeed.engine.model.wide_edits import take_shard_edits
 from hydraspeed.engine.optim.partial import PartialSteps
 from hydraspeed.engine.parameters import Entry, Shard
 from hydraspeed.engine.zero.buckets import ScatteredBuckets
@@ -111,9 +112,20 @@ class FlatShardReducer(Reducer):
 
     def take_edits(self) -> None:
         self._weights.copy_in()
-        self._weights.take_edits(self._order)
+        if self._is_ahead():
+            for entry in self.entries:
+                take_shard_edits(entry)
+        else:
+            self._weights.take_edits(self._order)
+
+    def _is_ahead(self) -> bool:
+        return any(shard.shown is not None for shard in self._gradients)
 
     def begin_update(self, parts: PartialSteps | None) -> None:
+        if self._is_ahead():
+            self.take_edits()
+            for bucket in self._order:
+                self._weights.refreshed(bucket)
         self._defers = self._overlaps and not self._weights.mirrored
         self._defers &= not is_viewed(self._weights.flat, self._own_views)
         # The first buckets leave at once, and keep the link busy while the optimizer takes the others.
@@ -129,6 +141,8 @@ class FlatShardReducer(Reducer):
 
     def refresh_weights(self) -> dict[Entry, Wait]:
         self._start_gathers([bucket for bucket in self._order if bucket not in self._gathers])
+        for shard in self._gradients:
+            shard.shown = None
         gathers, defers, self._gathers, self._defers = self._gathers, self._defers, {}, False
 
         def wait(buckets: Iterable[int]) -> None:
