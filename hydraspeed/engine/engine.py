@@ -88,7 +88,10 @@ class Engine:
         self._agreed: Flags = {}
         for parameter in model.parameters():
             _closers[parameter] = self.close
-        self.edits.watch()
+        if half is not None:
+            self.edits.watch(
+                {entry.parameter: entry for entry in self.table} | self.reducers.first.in_passes()
+            )
 
     def forward(self, work: Callable[[], T]) -> T:
         """Run anything that uses the model, with its weights at hand and in the compute type."""
@@ -144,7 +147,6 @@ class Engine:
             self._check.note_weights()
             if pending:
                 self._gates.close(pending, holds_state=self.settings.stage == 0)
-        self.edits.watch()
         self._count_step(skipped=not applies, overflowed=not math.isfinite(norm))
         return applies
 

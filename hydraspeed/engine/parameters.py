@@ -44,6 +44,8 @@ class Entry:
     used: bool = False
     # How many parameters were read before it, after the last update.
     first_use: int = 0
+    # How many edits of it were too small for its half type, and could reach no master.
+    lost_edits: int = 0
 
     @property
     def is_outside(self) -> bool:

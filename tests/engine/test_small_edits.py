@@ -2,6 +2,7 @@
 
 import copy
 import io
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -93,13 +94,36 @@ def test_also_from_inside_a_pass(ranks, stage):
         before = engine.full_state_dict()
         for module in (engine.module.a, engine.module.b):
             module.register_forward_pre_hook(decay)
-        for number in range(20):
-            step_of(engine, number)
-        return before, engine.full_state_dict()
+        with pytest.raises(TrainingError, match="edits are lost") if stage == 3 else nullcontext():
+            for number in range(20):
+                step_of(engine, number)
+            for name, after in engine.full_state_dict().items():
+                factor = 0.999**20 if name in ("blocks.1.linear.weight", "b.weight") else 1
+                torch.testing.assert_close(after, before[name] * factor, rtol=1e-5, atol=0)
 
-    before, after = ranks(2).run(work)[0]
-    for name in ("blocks.1.linear.weight", "b.weight"):
-        torch.testing.assert_close(after[name], before[name] * 0.999**20, rtol=1e-5, atol=0)
+    ranks(2).run(work)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_frozen_weight_may_be_replaced_but_is_no_momentum_teacher(ranks, stage):
+    def with_teacher():
+        model = Deep()
+        model.teacher = nn.Linear(20, 20).requires_grad_(False)
+        return model
+
+    @torch.no_grad()
+    def work():
+        model = (engine := start(stage, with_teacher)).module
+        teacher, student = model.teacher.weight, model.b.weight
+        for _ in range(10):
+            teacher.copy_(student)
+            teacher.clamp_(-0.1, 0.1)
+        with pytest.raises(TrainingError, match=r"teacher\.weight is edited again and again"):
+            for _ in range(10):
+                teacher.data.mul_(0.999).add_(student.data, alpha=0.001)
+        engine.destroy()
+
+    ranks(2).run(work)
 
 
 def test_one_rank_may_make_only_edits_that_show(ranks):
@@ -109,8 +133,9 @@ def test_one_rank_may_make_only_edits_that_show(ranks):
         with hydraspeed.zero.GatheredParameters(weight, modifier_rank=0):
             if dist.get_rank() == 0:
                 weight.data.mul_(2)
-            with pytest.raises(TrainingError, match="too small"):
-                weight.data.mul_(0.999)
+            with pytest.raises(TrainingError, match="edits are lost"):
+                for _ in range(10):
+                    weight.data.mul_(0.999)
         torch.testing.assert_close(engine.full_state_dict()["b.weight"], 2 * before.bfloat16().float())
 
     ranks(2).run(work)
@@ -134,7 +159,7 @@ def test_watched_weights_can_be_copied_saved_and_compiled(ranks):
 
 
 class Decaying(Toy):
-    def after_step(self, model):
+    def after_step(self, model, run):
         for parameter in model.parameters():
             parameter.mul_(0.999)
 

@@ -107,6 +107,10 @@ class Reducer:
     def reshard(self) -> None:
         """Free the whole weights that a forward pass has left behind."""
 
+    def in_passes(self) -> dict[Tensor, Entry]:
+        """The tensors that passes use, where those are not the parameters themselves."""
+        return {}
+
     def whole_copy(self, entry: Entry) -> Tensor:
         """Of one of its parameters, unrounded. Every rank calls this."""
         return (entry.masters[0].tensor if entry.has_half_weight else entry.parameter).detach().clone()

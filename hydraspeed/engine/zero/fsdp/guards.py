@@ -14,7 +14,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hydraspeed.engine.model.half_weights import HALF_TYPES
 from hydraspeed.engine.model.operations import describes, name_of, takes_only_the_form
+from hydraspeed.engine.model.watched import is_arithmetic_edit
+from hydraspeed.engine.model.wide_edits import edit_copies
 from hydraspeed.engine.zero.fsdp.unit import ShardedParameter
 from hydraspeed.engine.zero.fsdp.whole_access import WholeAccess
 
@@ -194,7 +197,9 @@ def _on_whole_tensors(func: Callable[..., Any], args: Any, kwargs: dict[str, Any
         return view
 
     args, kwargs = tree_map_only(_GUARDED, whole, (args, kwargs))
-    result = func(*args, **kwargs)
+    rounded = {each.whole: each.origin.parameter.entry for each in copies if each.whole.dtype in HALF_TYPES}
+    is_checked = rounded and is_arithmetic_edit(func, kwargs)
+    result = edit_copies(func, args, kwargs, rounded) if is_checked else func(*args, **kwargs)
     for copy, version in copies.items():
         # Always, since a fused kernel writes without a new version. Changed ones last, as two may be of one tensor.
         if copy.whole._version == version and copy.version == copy.origin.version:

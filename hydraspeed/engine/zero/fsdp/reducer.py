@@ -109,6 +109,9 @@ class FSDPReducer(Reducer):
         self._passes.reshard()
         self._access.take_held_edits()
 
+    def in_passes(self) -> dict[Tensor, Entry]:
+        return {each.gathered: each.entry for each in self._sharded}
+
     def whole_copy(self, entry: Entry) -> Tensor:
         return all_gather_whole(entry.parameter, self._exchange).detach()
 
