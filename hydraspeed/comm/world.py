@@ -105,6 +105,22 @@ class World:
             self._places.append(place)
         return arrived >= self.size
 
+    def announce(self, place: str, count: int) -> None:
+        """For `all_reach_within` on another rank. It waits for no answer."""
+        if self.size > 1:
+            self.control_group.get_group_store().set(f"{place}/{self.rank}", str(count))
+
+    def all_reach_within(self, seconds: float, place: str, count: int) -> bool:
+        """As `all_come_within`, where the others may have announced this count and be in the collective already."""
+        self.announce(place, count)
+        store, keys = self.control_group.get_group_store(), [f"{place}/{rank}" for rank in range(self.size)]
+        deadline, pause = time.monotonic() + seconds, 1e-4
+        while not store.check(keys) or min(map(int, store.multi_get(keys))) < count:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(pause := min(2 * pause, 0.05))
+        return True
+
     def raise_on_all(self, work: Callable[[], T]) -> T:
         """For work without collectives. If it is refused on one rank, it is on all, so that none is left waiting."""
         results, refusal = [], None

@@ -6,7 +6,6 @@ the true mean. A script that never touches them pays only for the stand-ins.
 """
 
 import itertools
-import warnings
 from collections.abc import Callable
 
 import torch
@@ -19,8 +18,9 @@ from hydraspeed.engine.model.half_weights import gradient_type
 from hydraspeed.engine.parameters import Entry
 from hydraspeed.errors import TrainingError
 
-# How long a rank that reads a gradient waits for the others to do so too.
-PATIENCE_S = 10.0
+# How long a rank that reads a gradient waits for the others. They may be late, or in the script's own barrier.
+# Once they have come it is less likely to be a barrier, and the rank waits ten times as long.
+PATIENCE_S = 60.0
 _engine_numbers = itertools.count()
 
 
@@ -37,11 +37,9 @@ class ScriptGradients:
         # A parameter whose gradient the script has read while that was only this rank's part.
         self._read_locally: Entry | None = None
         self._misused: Entry | None = None
-        self._reads_alone = False
-        # What stand-ins really cover, while they show NaN to a rank that reads alone.
-        self._hidden: dict[Entry, Tensor | None] = {}
+        self._have_come = False
         # Both are the same on all ranks.
-        self._number, self._reductions = next(_engine_numbers), 0
+        self._place, self._reductions = f"gradient/{next(_engine_numbers)}", 0
 
     def cover(self) -> None:
         """After a backward pass."""
@@ -96,13 +94,10 @@ class ScriptGradients:
             derives = use is Use.SCALED_COPY or (use is Use.INDEX and not self._at_boundary())
             if use is Use.SCALE or (derives and engine.loss_scale.value == 1):
                 return True
-        if is_derived or (use not in (Use.WRITE, Use.SCALE) and not self._all_ranks_read(entry, use)):
+        if is_derived or (use not in (Use.WRITE, Use.SCALE) and not self._can_average(entry, use)):
             self._read_locally = self._read_locally or entry
             if is_derived and use in (Use.WRITE, Use.SCALE):
                 self._misused = entry
-            if engine.reducers.has_sent() and not is_derived:
-                self._hidden[entry] = self._hidden.get(entry, stand_in.covered)
-                stand_in.covered = torch.full_like(self._zeros_like(entry.parameter), torch.nan)
             return False
         if use is not Use.READ:
             self._misused = self._misused or self._read_locally
@@ -113,24 +108,22 @@ class ScriptGradients:
             each.covered, each.seen_version = entry.parameter.grad, 0
         return False
 
-    def _all_ranks_read(self, entry: Entry, use: Use) -> bool:
-        """Rank 0 alone may log its gradients, and the script may have a collective of its own next."""
+    def _can_average(self, entry: Entry, use: Use) -> bool:
+        """Waits for the others. Rank 0 alone may log its gradients, and gets their part when they reach `step()`."""
         world = self._engine.world
         if world.size == 1:
             return True
         if use is not Use.NORM and not self._at_boundary() and not self._engine.reducers.has_sent():
             return False
-        if self._reads_alone:
-            return False
-        if not world.all_come_within(PATIENCE_S, f"gradient/{self._number}/{self._reductions}"):
-            self._reads_alone = True
-            warnings.warn(
-                f"Rank {world.rank} reads the gradient of {entry.name}, and the other ranks have not within "
-                f"{PATIENCE_S:g} s. From now on it reads its own part, or NaN where that has been sent. Read gradients "
-                "on all ranks, or use engine.get_global_grad_norm().",
-                stacklevel=2,
+        seconds = PATIENCE_S * (10 if self._have_come else 1)
+        if not world.all_reach_within(seconds, self._place, self._reductions + 1):
+            raise TrainingError(
+                f"Rank {world.rank} reads the gradient of {entry.name}, which is the mean over all ranks, but the "
+                f"others have neither read one nor ended the step within {seconds:g} s. Read gradients on all ranks "
+                "at the same point, or use engine.get_global_grad_norm() after step()."
             )
-        return not self._reads_alone
+        self._have_come = True
+        return True
 
     def reduce(self, passes: int) -> int:
         """For `step()`: the engine's `reduce`, which also finds the ranks' largest `passes`.
@@ -157,6 +150,7 @@ class ScriptGradients:
 
     def _reduce(self, passes: int, wants_mean: bool) -> Flags:
         self._reductions += 1
+        self._engine.world.announce(self._place, self._reductions)
         misused = list(self._engine.table).index(self._misused) if self._misused else -1
         agreed = self._engine.reduce({"passes": [passes], "wants_mean": [wants_mean], "misused": [misused]})
         if (number := agreed["misused"][0]) >= 0:
@@ -189,7 +183,7 @@ class ScriptGradients:
             entry: each.covered if isinstance(each, StandIn) else each for entry, each in found.items()
         }
         for entry, stand_in in stand_ins.items():
-            entry.parameter.grad = real = self._hidden.pop(entry, stand_in.covered)
+            entry.parameter.grad = real = stand_in.covered
             if self._read_locally and real is not None and real._version != stand_in.seen_version:
                 self._misused = self._read_locally  # Through a view.
             if has_sent:

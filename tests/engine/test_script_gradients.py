@@ -1,7 +1,7 @@
 """Scripts that read, edit or drop gradients themselves."""
 
 import copy
-import warnings
+import time
 from contextlib import suppress
 from unittest import mock
 
@@ -13,6 +13,7 @@ from torch.nn.functional import mse_loss
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 from hydraspeed.dropin import gradients
+from hydraspeed.errors import TrainingError
 from tests.engine.cases import MODES, Loop, Net, case
 
 
@@ -128,21 +129,33 @@ def test_each_rank_weighs_its_own_part(loop, net):
     return loop.weights()
 
 
-@case(modes=MODES[:4])
-def test_the_first_rank_alone_logs_gradients(loop, net):
+@case(modes=MODES[:4], nets=[Net])
+def test_the_first_rank_alone_logs_the_mean_while_the_others_are_late(loop, net):
     def log():
-        if dist.get_rank() == 0:
-            norms.append(net.a.weight.grad.norm())
-        dist.barrier()
+        if loop.at_boundary and dist.get_rank() == 0:
+            seen[f"gradient {len(seen)}"] = net.a.weight.grad.clone()
+        elif loop.at_boundary and not loop.is_plain:
+            time.sleep(0.1)
 
-    norms = []
-    with mock.patch.object(gradients, "PATIENCE_S", 0.05), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        weights = loop.start(net, gas=2).train(then=log)
-    if norms and loop.mode:
-        assert norms[-1].isnan()
-        assert ["other ranks have not" in str(each.message) for each in caught] == [True]
-    return weights
+    seen = {}
+    return loop.start(net, gas=2).train(2, then=log) | seen
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_a_reading_that_the_others_never_join_is_an_error(ranks, stage):
+    def work():
+        loop = Loop(stage).start(net := Net())
+        loop.backward(loop.loss())
+        if dist.get_rank() == 0:
+            with (
+                mock.patch.object(gradients, "PATIENCE_S", 0.05),
+                pytest.raises(TrainingError, match="neither"),
+            ):
+                net.a.weight.grad.norm()
+        dist.barrier()
+        loop.step()
+
+    ranks(2).run(work)
 
 
 @case()
