@@ -22,6 +22,7 @@ from hydraspeed.engine.model import half_weights
 from hydraspeed.engine.model.gates import Gates
 from hydraspeed.engine.model.hooks import Hooks
 from hydraspeed.engine.model.placement import prepare
+from hydraspeed.engine.model.stale_views import StaleViews
 from hydraspeed.engine.model.wide_edits import WideEdits
 from hydraspeed.engine.optim.loss_scale import LossScale
 from hydraspeed.engine.optim.sharded import ShardedOptimizer
@@ -64,6 +65,7 @@ class Engine:
 
         half = WIRE_DTYPES[settings.precision] if settings.half_weights else None
         self.table = ParameterTable(model, optimizer)
+        self._stale_views = StaleViews(self.table)
         dtype, self.device = prepare(self.table, world, half)
         require_same_start(self.table, settings, world)
         self.exchange = AsyncExchange(settings, world, dtype, self.device)
@@ -134,6 +136,7 @@ class Engine:
             pending: dict[Entry, Wait] = {}
             applies = math.isfinite(norm) and not self.spikes.observe(norm)
             if applies:
+                self._stale_views.retire()
                 if self.average is not None:
                     self.average.track(entry for entry in self.table if entry.used)
                 factor = self._clip_factor(norm) / self.loss_scale.value

@@ -131,12 +131,19 @@ def test_zero_grad_on_some_ranks_is_refused(ranks):
     ranks(2).run(check)
 
 
-def test_an_earlier_view_is_named(ranks):
+@pytest.mark.parametrize(("stage", "extras"), [(3, "exact"), (0, "half"), (2, "half")])
+def test_an_earlier_view_cannot_pass_for_the_trained_weight(ranks, stage, extras):
     def check():
-        held = (net := Deep()).b.bias.detach()
-        with pytest.warns(UserWarning, match="still holds a view of b.bias"):
-            Loop(3).start(net)
-        return held.shape
+        held = (net := Deep()).state_dict()
+        first = held["b.bias"].clone()
+        with pytest.warns(UserWarning, match="still holds a view"):
+            loop = Loop(stage, extras=extras).start(net)
+        assert torch.equal(held["b.bias"], first)
+        loop.train(1, loss=lambda: loop.engine(loop.x).float().square().mean())
+        for use in (lambda: held["b.bias"] + first, lambda: torch.save(held, io.BytesIO())):
+            with pytest.raises(TrainingError, match="was taken before initialize"):
+                use()
+        return held["b.bias"].shape
 
     assert ranks(2).run(check) == [(20,)] * 2
 

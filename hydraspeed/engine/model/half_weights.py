@@ -56,8 +56,8 @@ def give_whole_master(entry: Entry, dtype: torch.dtype) -> None:
 
 def warn_of_view() -> None:
     warnings.warn(
-        "Something still holds a view of a weight, such as an earlier state_dict(). With half_weights it keeps the "
-        "first values, and its memory. Read the trained ones with engine.full_state_dict().",
+        "Something still holds a view of a weight, such as an earlier state_dict(). With half_weights it keeps its "
+        "memory, and cannot be used after the first step.",
         stacklevel=2,
     )
 

@@ -101,7 +101,7 @@ def shard_model(
     if viewed := [name for name, storage in storages.items() if storage() is not None]:
         warnings.warn(
             f"Something still holds a view of {viewed[0]}, such as an earlier state_dict(). At ZeRO stage 3 it keeps "
-            "the first values, and its memory. Read the trained ones with engine.full_state_dict().",
+            "its memory, and cannot be used after the first step.",
             stacklevel=2,
         )
     return units
