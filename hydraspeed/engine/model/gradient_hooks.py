@@ -1,0 +1,98 @@
+"""Refuses a hook on a parameter whose result would depend on the split of the batch.
+
+A hook sees a part of the step's gradient, times any loss scale. Masking or scaling the parts does the same to
+their mean. Clamping or normalising them does not.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hydraspeed.engine.parameters import Entry
+from hydraspeed.errors import TrainingError
+
+# A gradient this large meets any clamp, and still fits in fp16.
+_PROBE_EXPONENT = 10
+
+
+def check_hooks(weights: Mapping[Tensor, Entry]) -> None:
+    """Has each hook that is new tried when it next runs."""
+    with torch._C.DisableTorchFunctionSubclass():
+        for weight, entry in weights.items():
+            kinds = (
+                (weight._backward_hooks, _Checked),
+                (weight._post_accumulate_grad_hooks, _CheckedAfterwards),
+            )
+            for hooks, kind in kinds:
+                for key, hook in (hooks or {}).items():
+                    if not isinstance(hook, _Checked):
+                        hooks[key] = kind(hook, entry.name)  # type: ignore[index]
+
+
+class _Checked:
+    def __init__(self, hook: Callable[[Tensor], Any], name: str) -> None:
+        self._hook, self._name, self._is_due = hook, name, True
+
+    def __call__(self, gradient: Tensor | None) -> Any:
+        if not self._is_due or not _is_plain(gradient):
+            return self._hook(gradient)  # type: ignore[arg-type]
+        assert gradient is not None
+        before, version = gradient.clone(), gradient._version
+        result = self._hook(gradient)
+        # One that only looks is not called again, as it may be counting or logging.
+        is_idle = (result is None or result is gradient) and gradient._version == version
+        self._probe(
+            None if is_idle else before, lambda each: each if (new := self._hook(each)) is None else new
+        )
+        return result
+
+    @torch.no_grad()
+    def _probe(self, gradient: Tensor | None, apply: Callable[[Tensor], Tensor]) -> None:
+        if gradient is not None and not 0 < (largest := float(gradient.abs().max())) < math.inf:
+            return  # It says nothing, so the next one is tried.
+        self._is_due = False
+        if gradient is None:
+            return
+        unit = (gradient.double() / largest).to(gradient.dtype)
+        results = []
+        for exponent in (-_PROBE_EXPONENT // 2, -_PROBE_EXPONENT // 2, _PROBE_EXPONENT):
+            with torch.random.fork_rng([gradient.device] if gradient.is_cuda else []):
+                results.append(apply(unit * 2.0**exponent).double().nan_to_num() / 2.0**exponent)
+        small, again, large = results
+        # One that answers otherwise each time has a state of its own, and cannot be judged.
+        if torch.equal(small, again) and (large - small).norm() > 0.05 * max(small.norm(), large.norm()):
+            raise TrainingError(
+                f"A hook on {self._name} does more than mask or scale its gradient. It sees only one pass on one "
+                "rank, so the result would depend on how the batch is split. Edit .grad between backward() and "
+                "step() instead, or clip by the norm: gradient_clipping in a script, backward.clip_norm in a run."
+            )
+
+
+class _CheckedAfterwards(_Checked):
+    """One that gets the parameter, once its `.grad` has been added to."""
+
+    def __call__(self, parameter: Any) -> None:
+        if not self._is_due or not _is_plain(gradient := parameter.grad):
+            self._hook(parameter)
+            return
+        before, version = gradient.clone(), gradient._version
+        self._hook(parameter)
+        result = parameter.grad
+
+        def apply(probe: Tensor) -> Tensor:
+            parameter.grad = probe
+            try:
+                self._hook(parameter)
+                return parameter.grad  # type: ignore[no-any-return]
+            finally:
+                parameter.grad = result
+
+        is_idle = result is None or (result is gradient and gradient._version == version)
+        self._probe(None if is_idle else before, apply)
+
+
+def _is_plain(gradient: Tensor | None) -> bool:
+    return type(gradient) is Tensor and gradient.layout == torch.strided and gradient.numel() > 0
