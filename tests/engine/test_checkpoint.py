@@ -149,6 +149,10 @@ def test_tags_client_state_and_each_ranks_randomness(ranks, tmp_path):
         engine = build(seed=dist.get_rank())
         with pytest.warns(UserWarning, match="no checkpoint was loaded"):
             assert engine.load_checkpoint(tmp_path) == (None, None)
+        engine.save_checkpoint(tmp_path, "unmarked", save_latest=False)
+        for folder in (tmp_path, tmp_path / "unmarked"):
+            with pytest.raises(CheckpointError, match="'unmarked'"):
+                engine.load_checkpoint(folder)
         client = {"epoch": 3, "args": argparse.Namespace(lr=0.1)}
         draw()
         engine.save_checkpoint(tmp_path, "first", client_state=client)

@@ -22,6 +22,7 @@ from hydraspeed.engine.checkpoint.values import load_values
 from hydraspeed.errors import CheckpointError, ConfigError
 from hydraspeed.files import read_json
 from hydraspeed.migrations import require_known, upgraded
+from hydraspeed.ownership import checkpoint_files
 from hydraspeed.stored import LATEST, MANIFEST
 from hydraspeed.tasks.tensor_files import LazyTensor
 
@@ -151,6 +152,7 @@ def open_checkpoint(parent: Path, tag: object, world: World) -> Checkpoint | Non
             (parent / LATEST).read_text().strip() if exists_now(parent / LATEST) else None
         )
         if tag is None:
+            world.raise_on_all(lambda: _require_no_checkpoint(parent))
             warnings.warn(
                 f"{parent} has no file named '{LATEST}', so no checkpoint was loaded.", stacklevel=3
             )
@@ -158,6 +160,18 @@ def open_checkpoint(parent: Path, tag: object, world: World) -> Checkpoint | Non
     folder = parent / str(tag)
     world.raise_on_all(lambda: require_ours(folder))
     return Checkpoint(folder, world)
+
+
+def _require_no_checkpoint(parent: Path) -> None:
+    """A script takes "none" for its first start. It would train from scratch, and save over what is there."""
+    if checkpoint_files(parent):
+        raise CheckpointError(
+            f"{parent} is itself a checkpoint. Call load_checkpoint({str(parent.parent)!r}, tag={parent.name!r})."
+        )
+    if tags := sorted(each.name for each in parent.glob("[!.]*") if checkpoint_files(each)):
+        raise CheckpointError(
+            f"{parent} holds checkpoints, but no file '{LATEST}' that names one. Pass a tag, such as {tags[-1]!r}."
+        )
 
 
 def require_ours(folder: Path) -> None:
