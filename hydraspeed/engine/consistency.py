@@ -42,6 +42,10 @@ def require_same_start(table: ParameterTable, settings: EngineSettings, world: W
         raise ConfigError(f"The optimizer holds the parameters of another copy of the model. {_OTHER_MODEL}")
 
 
+def is_check_due(steps: int) -> bool:
+    return steps < _FIRST_STEPS or steps % _STEPS_BETWEEN_COMPARISONS == 0
+
+
 class StepCheck:
     """`flags` go into the step's message, and `check` reads the answer before the update."""
 
@@ -58,8 +62,7 @@ class StepCheck:
 
     def flags(self, steps: int) -> Flags:
         # An edit through `.data` leaves no trace, so the weights are also compared early in a run, and now and then.
-        is_due = steps < _FIRST_STEPS or steps % _STEPS_BETWEEN_COMPARISONS == 0
-        edited = is_due or any(
+        edited = is_check_due(steps) or any(
             entry.parameter._version != version for entry, version in self._versions.items()
         )
         settings = repr(_hyperparameters(self._table.optimizer)) if self._table.optimizer else ""

@@ -16,10 +16,11 @@ from hydraspeed.comm.exchange import AsyncExchange, Wait
 from hydraspeed.comm.world import Flags, World
 from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.average import MovingAverage
-from hydraspeed.engine.consistency import StepCheck, require_same_start
+from hydraspeed.engine.consistency import StepCheck, is_check_due, require_same_start
 from hydraspeed.engine.foreign import ForeignPasses
 from hydraspeed.engine.model import half_weights
 from hydraspeed.engine.model.gates import Gates
+from hydraspeed.engine.model.gradient_hooks import check_hooks
 from hydraspeed.engine.model.hooks import Hooks
 from hydraspeed.engine.model.placement import prepare
 from hydraspeed.engine.model.stale_views import StaleViews
@@ -91,9 +92,7 @@ class Engine:
         for parameter in model.parameters():
             _closers[parameter] = self.close
         if half is not None:
-            self.edits.watch(
-                {entry.parameter: entry for entry in self.table} | self.reducers.first.in_passes()
-            )
+            self.edits.watch(self._weights())
 
     def forward(self, work: Callable[[], T]) -> T:
         """Run anything that uses the model, with its weights at hand and in the compute type."""
@@ -117,12 +116,14 @@ class Engine:
         self.finish_update()
         if self.loss_scale.value != 1:
             loss = loss.float() * self.loss_scale.value
+        self._check_hooks(accumulates=not last and not retain_graph)
         with self.foreign_passes.own_pass(), self.edits.paused():
             self.reducers.first.backward(loss, last, retain_graph)
 
     def reduce(self, flags: Flags | None = None) -> Flags:
         """Turn the ranks' gradients into their mean. The caller's flags come back as the ranks' maximum."""
         self.finish_update()
+        self._check_hooks(accumulates=self.foreign_passes.divisor > 1)  # A script's passes may all be bare.
         with self.exchange.clock.phase("exchange"), self.edits.paused():
             self._agreed = self.reducers.reduce({**(flags or {}), **self._check.flags(self.steps)})
         return self._agreed
@@ -210,6 +211,14 @@ class Engine:
             raise TrainingError("This engine was destroyed, or its model was given to a newer engine.")
         if self.optimizer is None:
             raise TrainingError("This engine has no optimizer. Pass one to initialize().")
+
+    def _weights(self) -> dict[Tensor, Entry]:
+        return {entry.parameter: entry for entry in self.table} | self.reducers.first.in_passes()
+
+    def _check_hooks(self, accumulates: bool) -> None:
+        sees_a_mean = not accumulates and self.loss_scale.value == 1
+        if is_check_due(self.steps) and (self.world.size > 1 or not sees_a_mean):
+            check_hooks(self._weights(), may_add=sees_a_mean)
 
     def _set_weights(self, weights: list[Tensor], values: list[Tensor]) -> None:
         self.reducers.first.reshard()

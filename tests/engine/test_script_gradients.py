@@ -158,6 +158,27 @@ def test_a_reading_that_the_others_never_join_is_an_error(ranks, stage):
     ranks(2).run(work)
 
 
+@case(refused=MODES, match="does more than mask or scale", nets=[Net])
+def test_clamps_each_ranks_part_in_a_hook(loop, net):
+    net.a.weight.register_hook(lambda gradient: gradient.clamp(-5, 5))
+    return loop.start(net).train(1)
+
+
+@case(modes=MODES[:2], nets=[Net])
+def test_adds_a_decay_in_a_hook(loop, net):
+    net.a.weight.register_hook(lambda gradient: gradient + 0.1 * net.a.weight.detach())
+    return loop.start(net).train(2)
+
+
+@case(modes=MODES[:2], refused=MODES, match="does more than mask or scale", nets=[Net])
+def test_normalises_each_ranks_part_in_a_later_hook(loop, net):
+    loop.start(net)
+    net.a.weight.register_post_accumulate_grad_hook(
+        lambda each: each.grad.div_(each.grad.norm()) is None or None
+    )
+    return loop.train(1)
+
+
 @case()
 def test_masks_rows_in_every_micro_batch(loop, net):
     return loop.start(net, gas=2).train(then=lambda: net.a.weight.grad[:5].zero_())

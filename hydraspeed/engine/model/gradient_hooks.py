@@ -14,12 +14,12 @@ from torch import Tensor
 from hydraspeed.engine.parameters import Entry
 from hydraspeed.errors import TrainingError
 
-# A gradient this large meets any clamp, and still fits in fp16.
-_PROBE_EXPONENT = 10
+# The sizes of the trial gradients. The larger meets any clamp, and still fits in fp16.
+_SMALL, _LARGE = 2.0**-5, 2.0**10
 
 
-def check_hooks(weights: Mapping[Tensor, Entry]) -> None:
-    """Has each hook that is new tried when it next runs."""
+def check_hooks(weights: Mapping[Tensor, Entry], may_add: bool) -> None:
+    """Has each new hook tried when it next runs. `may_add`: a term that it adds, as a decay, counts just once."""
     with torch._C.DisableTorchFunctionSubclass():
         for weight, entry in weights.items():
             kinds = (
@@ -29,12 +29,12 @@ def check_hooks(weights: Mapping[Tensor, Entry]) -> None:
             for hooks, kind in kinds:
                 for key, hook in (hooks or {}).items():
                     if not isinstance(hook, _Checked):
-                        hooks[key] = kind(hook, entry.name)  # type: ignore[index]
+                        hooks[key] = kind(hook, entry.name, may_add)  # type: ignore[index]
 
 
 class _Checked:
-    def __init__(self, hook: Callable[[Tensor], Any], name: str) -> None:
-        self._hook, self._name, self._is_due = hook, name, True
+    def __init__(self, hook: Callable[[Tensor], Any], name: str, may_add: bool) -> None:
+        self._hook, self._name, self._may_add, self._is_due = hook, name, may_add, True
 
     def __call__(self, gradient: Tensor | None) -> Any:
         if not self._is_due or not _is_plain(gradient):
@@ -58,10 +58,15 @@ class _Checked:
             return
         unit = (gradient.double() / largest).to(gradient.dtype)
         results = []
-        for exponent in (-_PROBE_EXPONENT // 2, -_PROBE_EXPONENT // 2, _PROBE_EXPONENT):
+        for factor in (0, _SMALL, _SMALL, _LARGE):
             with torch.random.fork_rng([gradient.device] if gradient.is_cuda else []):
-                results.append(apply(unit * 2.0**exponent).double().nan_to_num() / 2.0**exponent)
-        small, again, large = results
+                results.append(apply(unit * factor).double().nan_to_num())
+        added = results[0] * self._may_add
+        small, again, large = (
+            (results[1] - added) / _SMALL,
+            (results[2] - added) / _SMALL,
+            (results[3] - added) / _LARGE,
+        )
         # One that answers otherwise each time has a state of its own, and cannot be judged.
         if torch.equal(small, again) and (large - small).norm() > 0.05 * max(small.norm(), large.norm()):
             raise TrainingError(
