@@ -15,6 +15,8 @@ from hydraspeed.engine.parameters import Entry
 from hydraspeed.engine.zero.fsdp.eager import eager
 
 Slot = tuple[nn.Module, str]
+# With offloading beside a GPU: in how many passes a unit's weights are compared with their shards.
+_FIRST_PASSES = 16
 
 
 @dataclass(eq=False)
@@ -41,6 +43,8 @@ class ShardedParameter:
     # As of the last write-back.
     version: int = 0
     trainable: bool = False
+    # Whether a pass has edited it through `.data`, and so may again.
+    is_edited_unseen: bool = False
     # Whether this rank has had a gradient for it: in this step, and since its unit was last reduced.
     used: bool = False
     arrived: bool = False
@@ -78,6 +82,7 @@ class Unit:
     stream: torch.cuda.Stream | None = None
     # A gather that FSDP has started ahead of need, and not yet used.
     request: "Request | None" = None
+    passes: int = 0
 
     def gather_first(self) -> None:
         """FSDP makes the gathered parameters at its first gather, and keeps the objects from then on."""
@@ -115,6 +120,7 @@ class Unit:
         """Keep what a forward pass has done to the gathered parameters, which FSDP would drop."""
         if not self.is_gathered:
             return
+        self.passes += 1
         targets, sources, rounded = [], [], []
         for each in self.parameters:
             gathered = each.gathered
@@ -126,7 +132,10 @@ class Unit:
             if each.held is not None:
                 take_edits([each.held], [each.memory]) if each.is_rounded else each.held.copy_(each.memory)
             # An edit through `.data` leaves no trace, so all is copied, unless that would make the host wait.
-            if edited or each.values.is_cpu == gathered.is_cpu:
+            is_offloaded = each.values.is_cpu != gathered.is_cpu
+            if is_offloaded and not edited and self.passes <= _FIRST_PASSES:
+                each.is_edited_unseen |= not torch.equal(each.values.to(gathered), each.gathered_values)
+            if edited or each.is_edited_unseen or not is_offloaded:
                 if each.is_rounded:
                     rounded.append(each)
                 else:
