@@ -104,9 +104,9 @@ def hide_in_override(override: str, for_others: bool = True) -> str:
     ):
         return override
     is_group = value.startswith("{") and "." not in key
-    is_hidden = _HIDDEN_WHOLE.match(key) or (is_group and key == "launch")
-    if (for_others and is_hidden) or _secrecy(key, int(value) if value.isdecimal() else value):
-        is_text = not value.startswith(("[", "{")) and (is_hidden or not value.isdecimal())
+    is_whole = bool(_HIDDEN_WHOLE.match(key)) or (is_group and key == "launch")
+    if (for_others and is_whole) or _secrecy(key, int(value) if value.isdecimal() else value):
+        is_text = not value.startswith(("[", "{")) and (is_whole or not value.isdecimal())
         return f"{left}={_reference(variable_for(key), is_text)}"
     return left + equals + mask(value, _spans(value, Secrecy.POSSIBLE, key), _reference)
 

@@ -85,7 +85,7 @@ def targets_of(args: Any, kwargs: dict[str, Any]) -> list[Any]:
 @contextmanager
 def _as_plain(tensors: list[Any]) -> Iterator[None]:
     """Unlike switching dispatch off, this leaves other subclasses their turn."""
-    kinds = [(each, type(each)) for each in tensors if isinstance(each, _Watched)]
+    kinds: list[tuple[Any, type]] = [(each, type(each)) for each in tensors if isinstance(each, _Watched)]
     for each, kind in kinds:
         each.__class__ = Tensor if kind is _Derived else nn.Parameter
     try:
