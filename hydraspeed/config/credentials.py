@@ -23,24 +23,22 @@ _CREDENTIAL_NAME = re.compile(
 )
 _PASSWORD_OR_NOT = re.compile(r"(^|_)(pass|pwd?|pin|creds|auth|sig|signature)$")
 _KEY_OR_NOT = re.compile(r"(^|_)(keys?|pat|jwt)$")
+_SPECIAL_TOKEN = re.compile(r"(^|_)(pad|padding|eos|bos|unk|sep|cls|mask|blank|start|end|stop)_token$")
 # Such as <|im_end|>, [MASK], __unk__ and blank.
 _VOCABULARY = re.compile(r"[<\[].*[>\]]|.{0,7}|[\W_]*[^\W\d_]{1,12}[\W_]*", re.DOTALL)
-_CHECKSUM_NAME = re.compile(r"(revision|commit|sha\d*|md5|hash|checksum|digest|fingerprint)$")
-_VALUE = r"""(?P<value>'[^'\n]+'|"[^"\n]+"|[^\s'"&;,(){}\[\]\\]+)"""
-# In a shell line, a query, a connection string, a header or JSON. The look-ahead lets values hold further pairs.
-_NAMED = re.compile(
-    rf"""(?<![\w-])(?:--(?P<flag>[\w-]+) +|(?P<name>[\w-]+)\\?["']?(?:=|: *(?!//)))\\?(?={_VALUE})"""
-)
+_NAMES_AN_ID = re.compile(r"^wandb\.|(revision|commit|sha\d*|md5|hash|checksum|digest|fingerprint)$")
+# In a shell line, a query, a connection string, a header or JSON.
+_LABEL = re.compile(r"""(?<![\w-])(?:--([\w-]+) +|([\w-]+)\\?["']?(?:=|: *(?!//)))\\?""")
+_VALUE = re.compile(r"""'([^'\n]+)'|"([^"\n]+)"|([^\s'"&;,(){}\[\]\\]+)""")
 _CERTAIN = [
     re.compile(each)
     for each in (
-        r"://[^\s/:@]*:(?!\d+/)(?P<PASSWORD>[^\s'\"@]+(?:@[^\s'\"@/]*)*)@",
-        r"(?<![\w/.:-])[\w.-]+:(?P<PASSWORD>[^\s'\"/:@]+)@(?!sha256:)\w",
+        r"://[^\s/:@]*:(?!\d+/)(?P<PASSWORD>(?:[^\s'\"@/]++|[^\s'\"@]{1,128})(?:@[^\s'\"@/]*)*)@",
         r"(?i)\b(?:authorization|cookie)[\"']?: *[\"']?(?P<AUTHORIZATION>[^'\"\n,\]}]+)",
-        r"\b(?:[Bb]earer|Basic) +(?![A-Za-z][a-z]*\b(?![-_+/=~]))(?P<TOKEN>[\w.~+/=-]{6,})",
+        r"\b(?:[Bb]earer +|Basic +(?![A-Za-z][a-z]*\b(?![-_+/=~])))(?P<TOKEN>[\w.~+/=-]{6,})",
         r"\bwandb login (?:--\w+ )*(?P<WANDB_API_KEY>\w[\w-]*)",
-        r"\bcurl\b.* (?:-u|--user) *[\"']?[^\s:]+:(?P<PASSWORD>[^\s'\"]+)",
-        r"\b(?:login|sshpass|mysql)\b.* -p *[\"']?(?P<PASSWORD>[^\s'\"]+)",
+        r"\bcurl\b.{0,500} (?:-u|--user) *[\"']?[^\s:]+:(?P<PASSWORD>[^\s'\"]+)",
+        r"\b(?:login|sshpass|mysql)\b.{0,500} -p *[\"']?(?P<PASSWORD>[^\s'\"]+)",
         r"(?s)(?P<PRIVATE_KEY>-----BEGIN [A-Z ]*PRIVATE KEY-----.*)",
         # The prefixes that issuers put on their keys so that scanners can find them.
         r"(?<![\w-])(?P<TOKEN>(?:hf_|gh[pousr]_|AKIA|ASIA)[A-Za-z0-9]{16,}"
@@ -52,6 +50,9 @@ _POSSIBLE_IN_URL = [
     re.compile(r"^://(?P<URL_USER>[^/]+)@"),
     re.compile(r"[?&#;](?:[\w.%-]+=)?(?P<URL_QUERY>[^&#;\]},]{4,})"),
 ]
+_LOGIN = re.compile(r"(?<![\w/.:-])[\w.-]+:(?P<PASSWORD>[^\s'\"/:@]{4,})@(?!sha256:)\w")
+_BASE64 = re.compile(r"(?=.*[A-Z])(?=.*[a-z])[A-Za-z0-9+][A-Za-z0-9+/]{31,}")
+_SOME_KEY = "Key-0123456789"
 _LONG_WORD = re.compile(r"[A-Za-z0-9]{20,}")
 
 
@@ -71,7 +72,7 @@ def secrecy_of(name: str, value: Any) -> Secrecy:
         return Secrecy.CERTAIN
     if text.startswith(("/", "~", "./")):
         return Secrecy.NONE
-    is_token = name.endswith("token") and not _VOCABULARY.fullmatch(text)
+    is_token = name.endswith("token") and not (_SPECIAL_TOKEN.search(name) or _VOCABULARY.fullmatch(text))
     if is_token or (_PASSWORD_OR_NOT.search(name) and len(text) > 3):
         return Secrecy.CERTAIN if len(text) >= 16 else Secrecy.POSSIBLE
     # As `text_key=sentence1` is not.
@@ -98,21 +99,26 @@ def mask(text: str, spans: list[Span], stand_in: Callable[[str], str] = lambda v
 
 
 def _candidates(text: str, least: Secrecy, name: str) -> Iterator[Span]:
-    for match in _NAMED.finditer(text):
-        label, value = match["flag"] or match["name"], match["value"].strip("'\"")
-        if secrecy_of(label, int(value) if re.fullmatch(r"\d{1,3}", value) else value) >= least:
-            start = text.index(value, match.start("value"))
-            yield Span(start, start + len(value), label.replace("-", "_").upper())
+    for match in _LABEL.finditer(text):
+        label = match[1] or match[2]
+        if secrecy_of(label, _SOME_KEY) and (found := _VALUE.match(text, match.end())):
+            value = found[group := found.lastindex or 0]
+            if secrecy_of(label, int(value) if re.fullmatch(r"\d{1,3}", value) else value) >= least:
+                yield Span(*found.span(group), label.replace("-", "_").upper())
     for pattern in _CERTAIN:
         yield from map(_span_of, pattern.finditer(text))
     if least == Secrecy.CERTAIN:
         return
+    yield from map(_span_of, _LOGIN.finditer(text))
     for url in _URL.finditer(text):
         for pattern in _POSSIBLE_IN_URL:
             yield from (_span_of(match, url.start()) for match in pattern.finditer(url[0]))
     for word in re.finditer(r"[^\s='\"]{20,}", text):
-        is_local_path = "/" in word[0] and "://" not in word[0]
-        if not is_local_path and not _CHECKSUM_NAME.search(name.lower()):
+        if _NAMES_AN_ID.search(name.lower()):
+            return
+        if _BASE64.fullmatch(word[0]) and _is_random(word[0]):
+            yield Span(*word.span(), "TOKEN")
+        elif "/" not in word[0] or "://" in word[0]:  # A local path may well have a checksum in it.
             for match in _LONG_WORD.finditer(text, *word.span()):
                 if _is_random(match[0]):
                     yield Span(*match.span(), "TOKEN")

@@ -95,7 +95,7 @@ def hide_in_override(override: str, for_others: bool = True) -> str:
     """
     left, equals, value = override.partition("=")
     key = left.lstrip("+~")
-    is_reference = re.fullmatch(r"""['"]?\$\{[\w.:]+\}['"]?""", value)
+    is_reference = re.fullmatch(r"""['"]?(\$\{[\w.:]+)+\}+['"]?""", value)
     if (
         not value
         or is_reference
@@ -232,7 +232,7 @@ def _masked(key: str, value: Any, least: Secrecy) -> Any:
 def _secrecy(key: str, value: Any) -> Secrecy:
     """By the key's own name, or that of a group around it, such as `credentials` or `headers`."""
     *groups, name = key.split(".")
-    if isinstance(value, str) and value and re.search(r"(?i)(^|[._])headers?(\.|$)", key):
+    if isinstance(value, str) and value and re.search(r"(?i)(^|[._])header(\.|s\.|s$)", key):
         return max(secrecy_of(name, value), Secrecy.POSSIBLE)
     return max(secrecy_of(each, value) for each in (name, *groups))
 
