@@ -49,12 +49,8 @@ class Preflight:
                 raise ConfigError(slip)
             self._rank.events.warn(slip)
         self._check_the_split()
-        for warning in (
-            self._in_eval_mode(),
-            self._rounds_edits(),
-        ):
-            if warning:
-                self._rank.events.warn(warning)
+        if warning := self._in_eval_mode():
+            self._rank.events.warn(warning)
         if self._workload.scored and self._settings.trainer.eval_samples != 0:
             self.owes_a_validation, has_hook = True, self._task.has("after_step")
             # It may read what after_step() has yet to set.
@@ -135,11 +131,3 @@ class Preflight:
                     "build_model(), unless this is meant."
                 )
         return None
-
-    def _rounds_edits(self) -> str | None:
-        if not (self._settings.half_weights and self._task.has("after_step")):
-            return None
-        return (
-            f"With half_weights, after_step() may see the weights in {self._settings.precision}. A change to them that "
-            "is smaller than their rounding, as in a slow decay or a momentum teacher, is then lost."
-        )
