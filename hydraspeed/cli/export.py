@@ -118,7 +118,7 @@ def _save_extra_state(checkpoint: "Checkpoint", out: Path) -> None:
 def _sources(checkpoint: Path) -> list[Path]:
     """Whatever a task's settings may name: one of the user's can take its base model under any key."""
     with suppress(ConfigError):
-        config = read_config(checkpoint.resolve().parent.parent)
+        config = restore(read_config(run := checkpoint.resolve().parent.parent), run)
         values = flatten({key: config.get(key) for key in ("task", "init")})
         return [Path(os.path.expanduser(each)) for _, each in values if each and isinstance(each, str)]  # noqa: PTH111
     return []

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from hydraspeed.config.secrets import scrub
 from hydraspeed.disk import exists_now
 from hydraspeed.files import Appender, parse_line, read_lines
 
@@ -44,10 +45,10 @@ class Events:
         self.emit("warning", text=text)
 
     def warnings(self) -> list[str]:
-        """Of all attempts, each once."""
+        """Of all attempts, each once, as others may read them."""
         with suppress(OSError):
             texts = (event["text"] for event in read_lines(self._path) if event.get("kind") == "warning")
-            return list(dict.fromkeys(texts))[-_MOST_WARNINGS:]
+            return list(map(scrub, dict.fromkeys(texts)))[-_MOST_WARNINGS:]
         return []
 
 

@@ -12,7 +12,9 @@ from safetensors.torch import save_file
 import hydraspeed
 from hydraspeed.config.command import Command
 from hydraspeed.config.secrets import redact, scrub
+from hydraspeed.tasks.notices import notices
 from tests.commands import ROOT, here, run, summary, weights
+from tests.tasks.tiny_models import save_model, write_chats
 from tests.toy import Toy
 
 RANDOM, NUMBER = "Zq8vT3kLm0Xw7RbN5cYp2HdJ", 80417253
@@ -81,6 +83,10 @@ class Guarded(Toy):
     def __init__(self, blank_token="", scale="1", fails_in=0, **others):
         super().__init__()
         self.factor, self.fails_in, self.others = (1 + len(blank_token)) * len(str(scale)), fails_in, others
+
+    def build_model(self):
+        notices().warn(f"Logging in with {self.others}")
+        return super().build_model()
 
     def losses(self, model, batch):
         print(self.others)
@@ -174,6 +180,7 @@ def test_no_secret_of_a_failed_run_is_where_others_can_read(tmp_path, cache, sec
         *secrets, "+task.fails_in=20", "trainer.steps=30", f"output_dir={tmp_path}/run", cwd=tmp_path
     )
     assert "Cannot log in" in summary(tmp_path / "run")["error"]
+    assert "Logging in" in str(summary(tmp_path / "run")["warnings"])
     assert "hush-" not in str(outcome.printed_command())
     assert list((tmp_path / "run").glob("wandb/offline-*/*.wandb"))
     assert not leaks(tmp_path / "run", cache)
@@ -249,6 +256,28 @@ def test_a_run_resumes_with_a_new_credential_but_with_no_other_change(tmp_path, 
     path.write_text(json.dumps(record))
     assert "Resuming" in train(3).ok().output
     assert not leaks(tmp_path / "run")
+
+
+@pytest.mark.full
+def test_a_base_model_from_the_environment_is_hidden_and_still_protected(tmp_path, cache, monkeypatch):
+    save_model(base := tmp_path / "hush-base")
+    write_chats(chats := tmp_path / "hush-chats.jsonl")
+    monkeypatch.setenv("BASE", str(base))
+    monkeypatch.setenv("CHATS", str(chats))
+    words = ["task=hf_lm", "task.model=${oc.env:BASE}", "task.path=${oc.env:CHATS}", "task.lora.rank=2"]
+    words += [
+        "task.context=64",
+        "batch.size=2",
+        "launch=debug",
+        "wandb.mode=offline",
+        f"output_dir={tmp_path}/run",
+    ]
+    for steps in (1, 2):
+        here(*words, f"trainer.steps={steps}").ok()
+    monkeypatch.delenv("BASE")
+    assert here("export", tmp_path / "run", base, "--force", "--merge").status == 2
+    here("export", tmp_path / "run", tmp_path / "out", "--merge").ok()
+    assert not leaks(tmp_path / "run", tmp_path / "out", cache)
 
 
 def test_a_sweep_over_secrets_is_refused(tmp_path):
