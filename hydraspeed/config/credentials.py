@@ -46,10 +46,8 @@ _CERTAIN = [
     )
 ]
 _URL = re.compile(r"://[^\s'\"]+")
-_POSSIBLE_IN_URL = [
-    re.compile(r"^://(?P<URL_USER>[^/]+)@"),
-    re.compile(r"[?&#;](?:[\w.%-]+=)?(?P<URL_QUERY>[^&#;\]},]{4,})"),
-]
+_URL_USER = re.compile(r"^://(?P<URL_USER>[^/]+)@")
+_QUERY = re.compile(r"[?&#;](?:([\w.%-]+)=)?+(?!(?:true|false)\b)([^&#;\]},]{4,})")
 _LOGIN = re.compile(r"(?<![\w/.:-])[\w.-]+:(?P<PASSWORD>[^\s'\"/:@]{4,})@(?!sha256:)\w")
 _BASE64 = re.compile(r"(?=.*[A-Z])(?=.*[a-z])[A-Za-z0-9+][A-Za-z0-9+/]{31,}")
 _SOME_KEY = "Key-0123456789"
@@ -111,8 +109,9 @@ def _candidates(text: str, least: Secrecy, name: str) -> Iterator[Span]:
         return
     yield from map(_span_of, _LOGIN.finditer(text))
     for url in _URL.finditer(text):
-        for pattern in _POSSIBLE_IN_URL:
-            yield from (_span_of(match, url.start()) for match in pattern.finditer(url[0]))
+        yield from (_span_of(match, url.start()) for match in _URL_USER.finditer(url[0]))
+        for match in _QUERY.finditer(text, *url.span()):
+            yield Span(*match.span(2), re.sub(r"\W", "_", f"URL_{match[1] or 'query'}").upper())
     for word in re.finditer(r"[^\s='\"]{20,}", text):
         if _NAMES_AN_ID.search(name.lower()):
             return

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import hydraspeed
 from hydraspeed.config.command import Command
 from hydraspeed.config.secrets import redact, scrub
-from hydraspeed.tasks.notices import notices
+from hydraspeed.tracking.events import Events
 from tests.commands import ROOT, here, run, summary, weights
 from tests.tasks.tiny_models import save_model, write_chats
 from tests.toy import Toy
@@ -64,6 +64,7 @@ SETTINGS = {
     "eos_token": 50256,
     "stop_token": "END_OF_TEXT",
     "header": "infer",
+    "url": "https://data.invalid/a?download=true&version=2",
     "max_tokens": 4096,
     "text_key": "sentence1",
     "label_key": "target_column",
@@ -83,10 +84,6 @@ class Guarded(Toy):
     def __init__(self, blank_token="", scale="1", fails_in=0, **others):
         super().__init__()
         self.factor, self.fails_in, self.others = (1 + len(blank_token)) * len(str(scale)), fails_in, others
-
-    def build_model(self):
-        notices().warn(f"Logging in with {self.others}")
-        return super().build_model()
 
     def losses(self, model, batch):
         print(self.others)
@@ -161,6 +158,12 @@ def test_settings_are_not_taken_for_secrets():
     assert redact({"task": SETTINGS}) == {"task": SETTINGS}
 
 
+def test_a_warning_takes_no_secret_into_the_summary(tmp_path):
+    (tmp_path / "logs").mkdir()
+    Events(tmp_path).warn(f"Skipped {BY_FORM[0]}")
+    assert Events(tmp_path).warnings() == ["Skipped https://<hidden>@data.invalid/a.txt"]
+
+
 def test_a_command_for_others_has_no_variable_and_no_line_of_the_set_up():
     words = (
         "launch.env.A=hush",
@@ -180,7 +183,6 @@ def test_no_secret_of_a_failed_run_is_where_others_can_read(tmp_path, cache, sec
         *secrets, "+task.fails_in=20", "trainer.steps=30", f"output_dir={tmp_path}/run", cwd=tmp_path
     )
     assert "Cannot log in" in summary(tmp_path / "run")["error"]
-    assert "Logging in" in str(summary(tmp_path / "run")["warnings"])
     assert "hush-" not in str(outcome.printed_command())
     assert list((tmp_path / "run").glob("wandb/offline-*/*.wandb"))
     assert not leaks(tmp_path / "run", cache)
