@@ -13,11 +13,15 @@ def overlapping(tensors: Iterable[Tensor]) -> set[Tensor]:
     furthest, reach = None, ("", 0)
     for tensor in sorted(real, key=lambda each: (str(each.device), each.data_ptr())):
         device, start = str(tensor.device), tensor.data_ptr()
-        last = sum(
-            (length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
         if furthest is not None and (device, start) < reach:
             found |= {furthest, tensor}
-        if (end := (device, start + (last + 1) * tensor.element_size())) > reach:
+        if (end := (device, start + len(bytes_of(tensor)))) > reach:
             furthest, reach = tensor, end
     return found
+
+
+def bytes_of(tensor: Tensor) -> range:
+    """Of its storage, from its first value to its last."""
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = int(tensor.storage_offset())
+    return range(start * tensor.element_size(), (start + last + 1) * tensor.element_size())

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from hydraspeed.engine.aliases import bytes_of
 from hydraspeed.engine.model.operations import describes
 from hydraspeed.engine.parameters import ParameterTable
 from hydraspeed.errors import TrainingError
@@ -22,7 +23,7 @@ class StaleViews:
     def __init__(self, table: ParameterTable) -> None:
         """Before the weights move."""
         self._before = [
-            (entry, weakref.ref(weight.untyped_storage()), _bytes_of(weight), weight.device)
+            (entry, weakref.ref(weight.untyped_storage()), bytes_of(weight), weight.device)
             for entry in table
             if type(weight := entry.parameter) is torch.nn.Parameter and weight.layout == torch.strided
         ]
@@ -42,7 +43,7 @@ class StaleViews:
             return
         for each in gc.get_objects():
             if type(each) is Tensor and each.layout == torch.strided and torch._C._has_storage(each):
-                own = _bytes_of(each)
+                own = bytes_of(each)
                 for name, span in left.get(each.untyped_storage(), ()):
                     if max(own.start, span.start) < min(own.stop, span.stop):
                         vars(each)["_name"], each.__class__ = name, _StaleView
@@ -64,9 +65,3 @@ class _StaleView(Tensor):
             f"This view of {name} was taken before initialize(), as by an earlier state_dict(), and has not followed "
             "the training. Read the trained weights with engine.full_state_dict(), or keep a .clone() of the first."
         )
-
-
-def _bytes_of(tensor: Tensor) -> range:
-    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start = int(tensor.storage_offset())
-    return range(start * tensor.element_size(), (start + last + 1) * tensor.element_size())

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hydraspeed.engine.aliases import bytes_of
 from hydraspeed.engine.model.half_weights import HALF_TYPES
 from hydraspeed.engine.model.operations import name_of, writes
 
@@ -165,7 +166,10 @@ def _edit(func: Function, args: Any, kwargs: dict[str, Any], watched: dict[int, 
     target, weight = targets[0], _weight_of(targets[0])
     is_weight = _is_view_of(target, weight)
     if name == "data.__set__" and not (
-        is_weight and target is weight and (args[1].shape, args[1].dtype) == (weight.shape, weight.dtype)
+        is_weight
+        and target is weight
+        and "_twin" in vars(args[1])
+        and (args[1].shape, args[1].dtype) == (weight.shape, weight.dtype)
     ):
         vars(target).pop("_twin", None)
         return func(*args, **kwargs)
@@ -232,7 +236,11 @@ def _is_view_of(tensor: Tensor, weight: Tensor) -> bool:
         return False
     with torch._C.DisableTorchFunctionSubclass():
         is_half = tensor.dtype == weight.dtype and weight.dtype in HALF_TYPES
-        return is_half and tensor.untyped_storage() is weight.untyped_storage()
+        if not is_half or tensor.untyped_storage() is not weight.untyped_storage():
+            return False
+        # At stages 1 and 2, all weights lie in one buffer.
+        part, whole = bytes_of(tensor), bytes_of(weight)
+        return whole.start <= part.start and part.stop <= whole.stop
 
 
 def _is_listed(value: Any) -> bool:
