@@ -17,11 +17,9 @@ def from_the_environment(config: DictConfig) -> dict[str, str]:
     """By key, with their interpolations: those that fail once the variables and `launch.env` cannot be read."""
     values: Any = OmegaConf.to_container(config)
     texts = {
-        key: value
-        for key, value in flatten(values)
-        if "${" in str(value) and not key.startswith(("hydra.", "output_dir"))
+        key: value for key, value in flatten(values) if "${" in str(value) and not key.startswith("hydra.")
     }
-    if not texts:
+    if not re.search("env|launch", str(list(texts.values()))):
         return {}
     values = _without_variables(values)
     if isinstance(launch := values.get("launch"), dict) and isinstance(launch.get("env"), dict):
