@@ -16,12 +16,15 @@ from hydraspeed.comm.exchange import AsyncExchange, Wait
 from hydraspeed.comm.world import Flags, World
 from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.average import MovingAverage
-from hydraspeed.engine.consistency import StepCheck, require_same_start
+from hydraspeed.engine.consistency import StepCheck, is_check_due, require_same_start
 from hydraspeed.engine.foreign import ForeignPasses
 from hydraspeed.engine.model import half_weights
 from hydraspeed.engine.model.gates import Gates
+from hydraspeed.engine.model.gradient_hooks import check_hooks
 from hydraspeed.engine.model.hooks import Hooks
 from hydraspeed.engine.model.placement import prepare
+from hydraspeed.engine.model.stale_views import StaleViews
+from hydraspeed.engine.model.wide_edits import WideEdits
 from hydraspeed.engine.optim.loss_scale import LossScale
 from hydraspeed.engine.optim.sharded import ShardedOptimizer
 from hydraspeed.engine.optim.spikes import Spikes
@@ -63,6 +66,7 @@ class Engine:
 
         half = WIRE_DTYPES[settings.precision] if settings.half_weights else None
         self.table = ParameterTable(model, optimizer)
+        self._stale_views = StaleViews(self.table)
         dtype, self.device = prepare(self.table, world, half)
         require_same_start(self.table, settings, world)
         self.exchange = AsyncExchange(settings, world, dtype, self.device)
@@ -77,7 +81,9 @@ class Engine:
             half_weights.attach(self.table, hooks := Hooks())
             self.cleanup.callback(hooks.remove)
             self.cleanup.callback(half_weights.release, self.table)
-        self._gates = Gates(self.table)
+        self.edits = WideEdits(self.table)
+        self.cleanup.callback(self.edits.stop)
+        self._gates = Gates(self.table, self.edits.class_of)
         self.cleanup.callback(self._gates.remove)
         self.foreign_passes.before.append(self._gates.open_all)
         self._check = StepCheck(self.table, world)
@@ -85,10 +91,12 @@ class Engine:
         self._agreed: Flags = {}
         for parameter in model.parameters():
             _closers[parameter] = self.close
+        if half is not None:
+            self.edits.watch(self._weights())
 
     def forward(self, work: Callable[[], T]) -> T:
         """Run anything that uses the model, with its weights at hand and in the compute type."""
-        with self.autocast():
+        with self.autocast(), self.edits.in_pass():
             return self.reducers.first.forward(work)
 
     def autocast(self) -> AbstractContextManager[object]:
@@ -108,25 +116,28 @@ class Engine:
         self.finish_update()
         if self.loss_scale.value != 1:
             loss = loss.float() * self.loss_scale.value
-        with self.foreign_passes.own_pass():
+        self._check_hooks(accumulates=not last and not retain_graph)
+        with self.foreign_passes.own_pass(), self.edits.paused():
             self.reducers.first.backward(loss, last, retain_graph)
 
     def reduce(self, flags: Flags | None = None) -> Flags:
         """Turn the ranks' gradients into their mean. The caller's flags come back as the ranks' maximum."""
         self.finish_update()
-        with self.exchange.clock.phase("exchange"):
+        self._check_hooks(accumulates=self.foreign_passes.divisor > 1)  # A script's passes may all be bare.
+        with self.exchange.clock.phase("exchange"), self.edits.paused():
             self._agreed = self.reducers.reduce({**(flags or {}), **self._check.flags(self.steps)})
         return self._agreed
 
     def update(self) -> bool:
         """Clip the reduced gradient and apply it. False if it was not finite or a spike, on all ranks alike."""
         assert self.sharded_optimizer is not None
-        with self.exchange.clock.phase("optimizer"):
+        with self.exchange.clock.phase("optimizer"), self.edits.paused():
             self._check.check(self._agreed)
             norm = self.grad_norm = self.reducers.gradient_norm() / self.loss_scale.value
             pending: dict[Entry, Wait] = {}
             applies = math.isfinite(norm) and not self.spikes.observe(norm)
             if applies:
+                self._stale_views.retire()
                 if self.average is not None:
                     self.average.track(entry for entry in self.table if entry.used)
                 factor = self._clip_factor(norm) / self.loss_scale.value
@@ -149,6 +160,11 @@ class Engine:
 
     def update_average(self, take_edits: bool) -> None:
         """After an update that was not skipped. `take_edits`: the weights may have been edited since."""
+        if take_edits and self.settings.half_weights and any(self.world.max([self.edits.are_ahead()])):
+            # Now, so that the next pass has the weights that a run would load from this step's checkpoint.
+            self.finish_update()
+            self.reducers.take_edits()
+            self._set_weights([], [])
         if self.average is None:
             return
         # A rank's own shards are ready before the others' have arrived.
@@ -195,6 +211,14 @@ class Engine:
             raise TrainingError("This engine was destroyed, or its model was given to a newer engine.")
         if self.optimizer is None:
             raise TrainingError("This engine has no optimizer. Pass one to initialize().")
+
+    def _weights(self) -> dict[Tensor, Entry]:
+        return {entry.parameter: entry for entry in self.table} | self.reducers.first.in_passes()
+
+    def _check_hooks(self, accumulates: bool) -> None:
+        sees_a_mean = not accumulates and self.loss_scale.value == 1
+        if is_check_due(self.steps) and (self.world.size > 1 or not sees_a_mean):
+            check_hooks(self._weights(), may_add=sees_a_mean)
 
     def _set_weights(self, weights: list[Tensor], values: list[Tensor]) -> None:
         self.reducers.first.reshard()

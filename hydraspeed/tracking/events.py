@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from hydraspeed.config.secrets import scrub
 from hydraspeed.disk import exists_now
 from hydraspeed.files import Appender, parse_line, read_lines
 
@@ -23,7 +24,7 @@ def _path(folder: Path) -> Path:
 class Events:
     def __init__(self, folder: Path, enabled: bool = True) -> None:
         self._path = _path(folder)
-        self._file = Appender(self._path) if enabled else None
+        self._file = Appender(self._path, private=True) if enabled else None
 
     def emit(self, kind: str, **fields: Any) -> None:
         if self._file is not None:
@@ -44,10 +45,10 @@ class Events:
         self.emit("warning", text=text)
 
     def warnings(self) -> list[str]:
-        """Of all attempts, each once."""
+        """Of all attempts, each once, as others may read them."""
         with suppress(OSError):
             texts = (event["text"] for event in read_lines(self._path) if event.get("kind") == "warning")
-            return list(dict.fromkeys(texts))[-_MOST_WARNINGS:]
+            return list(map(scrub, dict.fromkeys(texts)))[-_MOST_WARNINGS:]
         return []
 
 

@@ -282,8 +282,8 @@ def test_a_failing_set_up_line_is_shown(tmp_path):
 
 def test_preemption_saves_and_requeues_and_secrets_reach_the_job_and_no_file(tmp_path, unbroken):
     folder, seen = tmp_path / "run", tmp_path / "seen"
-    setup = f"launch.setup=['export DB_PASSWORD=hush-two','printenv DB_PASSWORD >> {seen}']"
-    secrets = ["launch.env.HF_TOKEN=hush-one", setup, "wandb.mode=offline"]
+    setup = f"launch.setup=['export DB_PASSWORD=hush-two','printenv DB_PASSWORD >> {seen}','echo whisper']"
+    secrets = ["launch.env.HF_TOKEN=hush-one", "launch.env.ANYTHING=whisper", setup, "wandb.mode=offline"]
     with Process(*LONG, *TWO_NODES, *secrets, "checkpoint.every=null", f"output_dir={folder}") as command:
         wait_for(lambda: len(metrics(folder)) > 5)
         slurm("scontrol", "requeue", job_id(folder))
@@ -294,6 +294,8 @@ def test_preemption_saves_and_requeues_and_secrets_reach_the_job_and_no_file(tmp
     assert "hush" not in output
     assert seen.read_text().split() == ["hush-two"] * 2
     assert not [path for path, content in snapshot(folder).items() if b"hush-" in content]
+    private = [path for path, content in snapshot(folder).items() if b"whisper" in content]
+    assert private and not [path for path in private if path.stat().st_mode & 0o077]
     assert_same_run(folder, unbroken)
 
 
