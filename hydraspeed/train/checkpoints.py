@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hydraspeed import disk, ownership
+from hydraspeed.config.schema import Settings
 from hydraspeed.engine.checkpoint.checkpointer import Checkpointer
 from hydraspeed.engine.checkpoint.reader import Checkpoint
 from hydraspeed.engine.checkpoint.shared_folder import require_shared
@@ -24,14 +25,14 @@ def _tag(step: int) -> str:
 
 
 class Checkpoints:
-    def __init__(self, run: Path, keep: int | None, engine: Engine, rank: Rank, workload: Workload) -> None:
+    def __init__(self, settings: Settings, engine: Engine, rank: Rank, workload: Workload) -> None:
         self._checkpointer = Checkpointer(engine)
-        self._run = run
-        self._keep = keep
+        self._run = Path(settings.output_dir)
+        self._keep = settings.checkpoint.keep
         self._switches = Switches(engine.model)
         self._omits_all_frozen = workload.omits_frozen_weights
         frozen = {name: workload.as_built[name] for name in workload.rebuildable}
-        self._unchanged = Unchanged(engine, frozen, workload.build_spare_model)
+        self._unchanged = Unchanged(engine, frozen, settings)
         self._engine = engine
         self._rank = rank
         self._pending = False

@@ -54,7 +54,7 @@ class Training:
         self._meter = Meter(engine, rank.world, rank.events)
         passes_apart = workload.keeps_plain_norms(plan)
         self._stepper = Stepper(workload.task, engine, rank.world, settings, passes_apart=passes_apart)
-        self._checkpoints = Checkpoints(self._folder, settings.checkpoint.keep, engine, rank, workload)
+        self._checkpoints = Checkpoints(settings, engine, rank, workload)
         self._evaluation = Evaluation(workload, engine, settings, plan.capped(), rank.heartbeat.beat)
         self._preflight = Preflight(settings, plan, workload, engine, rank)
         self._monitor = Monitor(settings.trainer.monitor, settings.trainer.monitor_mode)

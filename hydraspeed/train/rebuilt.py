@@ -1,13 +1,17 @@
 """Frozen weights that `build_model` gives again, such as the base under an own task's LoRA, need no checkpoint."""
 
-from collections.abc import Callable, Iterable, Mapping
+import multiprocessing
+import os
+import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from hydraspeed.comm.shared_errors import suppress_if_on_all
+from hydraspeed.config.schema import Settings
 from hydraspeed.engine.checkpoint.state import weight_part
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.state import live_state
@@ -19,6 +23,8 @@ from hydraspeed.train.randomness import seed_everything
 LeftOut = Mapping[str, Any]
 # Below this, or below half of the weights, a checkpoint that stands alone is worth more than the room.
 _FEWEST_BYTES = 1 << 16
+# How long the first save waits for the second build. SLURM's warning leaves two minutes.
+_PATIENCE_S = 20
 
 
 def fingerprint(tensors: Iterable[Tensor]) -> list[int]:
@@ -58,43 +64,74 @@ def require_the_same(left_out: LeftOut, as_built: Mapping[str, list[int]], advic
 
 
 def build_again(node: dict[str, Any], seed: int, left_out: LeftOut) -> dict[str, Tensor]:
-    """For an export. In a run's order, since a task may size its model by its data."""
-    seed_everything(seed, torch.device("cpu"))
-    task = Task(node)
-    with suppress(Exception):  # If the model needs the data that is gone, that shows below.
-        task.training_sets()
-        task.held_out_sets("val")
-    seed_everything(seed, torch.device("cpu"))
-    model = task.build_model()
+    """For an export."""
+    model = _fresh_model(node, seed)
     require_the_same(left_out, fingerprints(model, left_out), "Restore what it loads.")
     weights = _plain_weights(model)
     return {name: weights[name].detach().to(getattr(torch, dtype)) for name, (_, dtype) in left_out.items()}
 
 
+def _fresh_model(node: dict[str, Any], seed: int) -> nn.Module:
+    seed_everything(seed, torch.device("cpu"))
+    task = Task(node)
+    seed_everything(seed, torch.device("cpu"))
+    return task.build_model()
+
+
+class _NoLinearAlgebra(TorchDispatchMode):
+    """What an SVD or a product gives depends on the processor and on the number of threads."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if re.search(r"linalg|svd|qr|mm\b|\bmv\b|convolution", str(function)):
+            raise RuntimeError(f"Weights that come of {function} may not come out the same again.")
+        return function(*args, **kwargs or {})
+
+
+class _SecondBuild:
+    """As an export would make it. In a process of its own, since a task may hand out the modules that it has."""
+
+    def __init__(self, settings: Settings, names: list[str]) -> None:
+        context = multiprocessing.get_context("fork")
+        self._results, sender = context.Pipe(duplex=False)
+
+        def build() -> None:
+            os.nice(10)
+            torch.set_num_threads(1)
+            with suppress(Exception), _NoLinearAlgebra():
+                sender.send(fingerprints(_fresh_model(settings.task, settings.seed), names))
+
+        self._process = context.Process(target=build, daemon=True)
+        self._process.start()
+        sender.close()
+
+    def fingerprints(self) -> dict[str, list[int]]:
+        """Empty if it has failed, or is slow."""
+        found = {}
+        with suppress(EOFError), self._results:
+            found = self._results.recv() if self._results.poll(_PATIENCE_S) else {}
+        self._process.kill()
+        self._process.join()
+        return found
+
+
 class Unchanged:
     """Which weights are still as they were built. Every rank makes each call."""
 
-    def __init__(
-        self, engine: Engine, as_built: Mapping[str, list[int]], build: Callable[[], nn.Module]
-    ) -> None:
+    def __init__(self, engine: Engine, as_built: Mapping[str, list[int]], settings: Settings) -> None:
         """Before anything is loaded into the engine."""
         self._engine, self._as_built = engine, as_built
-        self._build: Callable[[], nn.Module] | None = build
-        self._at_first = self._own_parts(as_built)
+        self._at_first, self._is_confirmed = self._own_parts(as_built), False
+        self._second = _SecondBuild(settings, list(as_built)) if as_built and engine.world.rank == 0 else None
 
     def left_out(self) -> LeftOut:
         engine = self._engine
         if not self._as_built:
             return {}
         engine.finish_update()
-        if self._build is not None:
-            # Only now, so that it does not delay the start. If it fails, as for lack of memory, all is kept.
-            again: dict[str, list[int]] = {}
-            with suppress_if_on_all(engine.world, lambda error: True, lambda: None):
-                again = fingerprints(self._build(), self._as_built)
-            again = engine.world.broadcast_object(again)
+        if not self._is_confirmed:
+            again = engine.world.broadcast_object(self._second.fingerprints() if self._second else {})
             self._as_built = {name: each for name, each in self._as_built.items() if again.get(name) == each}
-            self._build = None
+            self._is_confirmed = True
         now, weights = (
             self._own_parts(self._as_built),
             dict(engine.model.named_parameters(remove_duplicate=False)),

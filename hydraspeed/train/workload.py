@@ -13,7 +13,6 @@ from hydraspeed.config.schema import Settings
 from hydraspeed.config.target import build
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.model.blocks import compile_blocks, find_blocks, recompute
-from hydraspeed.engine.model.rewind import Rewind
 from hydraspeed.engine.optim.kernels import fuse
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.rank import Rank
@@ -90,14 +89,6 @@ class Workload:
     @cached_property
     def model(self) -> nn.Module:
         """The untrained model that the next engine will get."""
-        return self._build_model()
-
-    def build_spare_model(self) -> nn.Module:
-        """Beside the one that is trained, of which the task goes on to know."""
-        with self.task.leaving_no_trace(), Rewind(nn.Module()):
-            return self._build_model()
-
-    def _build_model(self) -> nn.Module:
         seed_everything(self._seed, self.world.device)
         with self.notices.listening():
             return self.task.build_model()

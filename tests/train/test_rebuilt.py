@@ -1,6 +1,8 @@
 """A checkpoint leaves out the frozen weights that build_model gives again, and no others."""
 
+import json
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch import nn
 
 from hydraspeed.engine.checkpoint.reader import Checkpoint
 from hydraspeed.train.saved import checkpoints_in
-from tests.commands import assert_same_run, here, on, weights
+from tests.commands import assert_same_run, here, on, summary, weights
 from tests.experiments import Classifier, command
 
 
@@ -77,3 +79,39 @@ def test_what_comes_out_otherwise_each_time_is_kept(ranks, tmp_path, base):
     words = command(OnAFrozenBase, tmp_path / "run", "trainer.steps=1", base=base, unrepeatable=True)
     on(ranks(2), *words).ok()
     assert left_out(tmp_path / "run") == {"0.bias", "1.weight"}
+
+
+@cache
+def backbone(folder):
+    return nn.Sequential(nn.Linear(4, 150), nn.Linear(150, 150), nn.Linear(150, 9)).requires_grad_(False)
+
+
+class OnASharedBackbone(Classifier):
+    def __init__(self, folder, orthogonal):
+        super().__init__()
+        self.folder, self.orthogonal = folder, orthogonal
+
+    def build_model(self):
+        model = backbone(self.folder)
+        model[2] = nn.Linear(150, 3)
+        if self.orthogonal:
+            nn.init.orthogonal_(model[1].weight)
+        return model
+
+
+@pytest.mark.parametrize("orthogonal", [False, True])
+def test_the_second_build_leaves_the_model_alone_and_keeps_what_is_computed(ranks, tmp_path, orthogonal):
+    words = command(
+        OnASharedBackbone, tmp_path, "trainer.steps=4", "checkpoint.every=2", orthogonal=orthogonal
+    )
+    on(ranks(1), f"+task.folder={tmp_path}", *words).ok()
+    assert bool(left_out(tmp_path)) != orthogonal
+    ranks(1).run(forget_backbones)
+    on(ranks(1), "eval", tmp_path).ok()
+    assert (
+        json.loads((tmp_path / "eval" / "val.json").read_text())["val/loss"] == summary(tmp_path)["val_loss"]
+    )
+
+
+def forget_backbones():
+    backbone.cache_clear()
