@@ -12,7 +12,6 @@ from typing import Any
 
 import yaml
 
-from hydraspeed.config.batch import plan_batch
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import read_json, read_lines
 from hydraspeed.stored import CHOICE, CONFIG, FORMAT, MANIFEST, METRICS, RECORD, SUMMARY
@@ -191,7 +190,10 @@ def _pass_size_1(run: Path, size: int | None) -> int | None:
     mbs = summary.get("mbs") or read_json(run / CHOICE).get("mbs") or batch.get("mbs")
     if not (size and ranks) or mbs == "auto":
         return None
-    return plan_batch(size, mbs, None if mbs else batch.get("gas"), ranks).largest_pass
+    share = math.ceil(size / ranks)
+    largest = math.ceil(share / (math.ceil(share / mbs) if mbs else batch.get("gas") or 1))
+    # BatchNorm cannot take a last group of one sample.
+    return next(each for each in range(largest, 0, -1) if size % each != 1 or each <= 2)
 
 
 def _choice_1(choice: Values, path: Path) -> Values:
