@@ -33,6 +33,8 @@ _OPTIONAL = (
     "export_ignores",
 )
 _GIVEN_THE_MODEL = ("losses", "metrics", "represent", "predict")
+_CONTAINERS = (list, dict, set, defaultdict, Counter, deque)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
 class Dataset(Protocol):
@@ -142,19 +144,37 @@ class Task:
         """For calls that are only a test, and that the task should not count or remember."""
         attributes, run = getattr(self._task, "__dict__", {}), self.run
         before, self.run = dict(attributes), copy.deepcopy(run)
+        # Put back in place, since a hook may hold them too.
+        contents = [(each, copy.copy(each)) for each in before.values() if type(each) in _CONTAINERS]
+        tensors = [(each, each.clone()) for each in before.values() if _is_state(each)]
         for name, value in before.items():
-            if type(value) in (list, dict, set, defaultdict, Counter, deque):
-                attributes[name] = copy.copy(value)
-            elif isinstance(value, torch.Generator):
+            if isinstance(value, torch.Generator):
                 attributes[name] = value.clone_state()
-            elif type(value) in (random.Random, np.random.Generator, np.random.RandomState):
+            elif type(value) in _GENERATORS:
                 attributes[name] = copy.deepcopy(value)
         try:
             yield
         finally:
-            attributes.clear()
-            attributes.update(before)
+            for container, then in [*contents, (attributes, before)]:
+                container.clear()
+                (container.extend if isinstance(container, list | deque) else container.update)(then)
+            for tensor, then in tensors:
+                if not torch.equal(tensor, then):
+                    tensor.data.copy_(then)
             self.run = run
+
+    def state(self) -> dict[str, Tensor]:
+        """The numbers and small tensors that it keeps. None if a generator of its own would blur their effect."""
+        attributes = getattr(self._task, "__dict__", {})
+        if any(type(each) in _GENERATORS for each in attributes.values()):
+            return {}
+        kept = {f"self.{name}": each for name, each in attributes.items()}
+        kept |= {f"run.state[{name!r}]": each for name, each in self.run.state.items()}
+        return {
+            name: each if _is_state(each) else torch.tensor(float(each), dtype=torch.float64)
+            for name, each in kept.items()
+            if _is_state(each) or isinstance(each, int | float)
+        }
 
     def build_model(self) -> nn.Module:
         model = self.pretrained.build_deferred_model() if self.pretrained else self._task.build_model()
@@ -292,6 +312,14 @@ class Task:
     def _call(self, method: str, model: nn.Module, batch: Any) -> Any:
         run = {"run": self.run} if method in self._takes_run else {}
         return getattr(self._task, method)(model, batch, **run)
+
+
+def _is_state(value: Any) -> bool:
+    """A larger tensor is data."""
+    is_plain = (
+        type(value) is Tensor and value.layout == torch.strided and not (value.is_meta or value.requires_grad)
+    )
+    return is_plain and value.is_floating_point() and value.numel() <= 1 << 20
 
 
 def _names_used_by(member: Any) -> tuple[str, ...]:

@@ -3,10 +3,13 @@
 import random
 import sys
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -22,13 +25,34 @@ from hydraspeed.train.batch_norm import handled_by
 from hydraspeed.train.batches import Batches, Request, to_device
 from hydraspeed.train.order import Sample
 from hydraspeed.train.randomness import seed_everything
-from hydraspeed.train.steady import Steady, replaced
+from hydraspeed.train.steady import HIGH, LOW, Mean, Steady, replaced
 from hydraspeed.train.workload import Workload
 
+_MOST_LAYERS = 64
 # Gets a batch and its number of samples, and returns what should be sums over them.
 Work = Callable[[Any, int], dict[str, Tensor]]
-# A batch, its counts, and where the generators stood afterwards.
-Collated = tuple[Any, dict[str, float], int]
+
+
+class Round(NamedTuple):
+    """What the calls that are compared have in common."""
+
+    seed: int
+    uniform: float
+    # As in the run's last step, by when a term that is annealed has come on.
+    is_late: bool
+
+
+# With these seeds, the first numbers of numpy and of `random` lie all over their range.
+ROUNDS = (Round(0, LOW, False), Round(7, HIGH, True), Round(4, LOW, True), Round(31, HIGH, False))
+
+
+class _Collated(NamedTuple):
+    batch: Any
+    counts: dict[str, float]
+    # Where the generators stood afterwards.
+    draws: int
+    has_tossed: bool
+    in_vain: str | None
 
 
 @dataclass
@@ -37,13 +61,16 @@ class Probe:
 
     sums: dict[str, Tensor]
     counts: dict[str, float]
-    # Of the sums whose last operation was a mean or a division.
-    divisors: dict[str, float]
+    means: dict[str, Mean]
+    # Of the rows that each layer got, by its name, its call and their shape: sums that any mixing of them changes.
+    inputs: dict[str, Tensor]
     # Of the coarsest type that was computed in.
     eps: float
     # Where the generators of Python and numpy ended, which cannot be held constant. None if nothing drew from them.
     draws: tuple[int, int] | None
-    # The buffers that it changed, with a checksum of each.
+    has_tossed: bool
+    in_vain: str | None
+    # The buffers and the task's own state that it changed, with a checksum of each.
     changed: dict[str, float]
     # How many values BatchNorm layers would have taken statistics of.
     normalized: int
@@ -67,22 +94,23 @@ class Prober:
         self.as_in_training = False
         self._normalized = 0
 
-    def __call__(self, numbers: Sequence[int], seed: int) -> Probe | None:
-        return next(iter(self.in_a_row(numbers, seed, 1)), None)
+    def __call__(self, numbers: Sequence[int], round: Round) -> Probe | None:
+        return next(iter(self.in_a_row(numbers, round, 1)), None)
 
     def warm_up(self, numbers: Sequence[int]) -> None:
         """What a first call draws and keeps, where nothing can take it back, must not be a constant."""
-        self.in_a_row(numbers, 0, 1, is_steady=False)
+        self.in_a_row(numbers, ROUNDS[0], 1, is_steady=False)
 
     def in_a_row(
-        self, numbers: Sequence[int], seed: int, times: int, own: bool = False, is_steady: bool = True
+        self, numbers: Sequence[int], round: Round, times: int, own: bool = False, is_steady: bool = True
     ) -> list[Probe]:
         """Each call finds the task and the model as the last one left them. With `own`, this rank's results.
 
         Empty if the task fails on all ranks. It may need more samples, and a real fault shows in step 1.
         """
         workload, world, probes = self._workload, self._workload.world, []
-        batches = Batches(cast(Task, _SteadyCollate(workload.task, seed)), {"": self._dataset}, seed, "probe")
+        collate = cast(Task, _SteadyCollate(workload.task, round))
+        batches = Batches(collate, {"": self._dataset}, round.seed, "probe")
         request = Request([Sample(0, number) for number in numbers], dummy=True)
         with (
             suppress_if_on_all(
@@ -90,18 +118,20 @@ class Prober:
             ),
             leaving_no_trace(workload, self._engine),
         ):
+            if round.is_late:
+                workload.task.run.step = workload.task.run.steps
             for collated in batches.look_at([request] * times, workload.workers):
                 self._beat()
-                probes.append(self._call(collated.batch, len(numbers), seed, is_steady))
+                probes.append(self._call(collated.batch, len(numbers), round, is_steady))
         probes = probes if len(probes) == times else []
         return probes if own else world.broadcast_object(probes)
 
-    def _call(self, collated: Collated, samples: int, seed: int, is_steady: bool) -> Probe:
-        engine, steady, (batch, counts, drawn) = self._engine, Steady(), collated
-        seed_everything(seed, engine.device)
+    def _call(self, collated: _Collated, samples: int, round: Round, is_steady: bool) -> Probe:
+        engine, steady = self._engine, Steady(round.uniform)
+        seed_everything(round.seed, engine.device)
         self._normalized = 0
-        untouched, before = _generators(), {name: each.clone() for name, each in _kept_buffers(engine.model)}
-        batch = to_device(batch, engine.device)
+        untouched, before = _generators(), {name: each.clone() for name, each in self._state().items()}
+        batch = to_device(collated.batch, engine.device)
 
         def work() -> dict[str, Tensor]:
             with ExitStack() as stack:
@@ -116,22 +146,30 @@ class Prober:
             torch.compiler.set_stance("force_eager"),
             handled_by(self._with_fixed_statistics),
             replaced(sys, "breakpointhook", lambda *_, **__: None),  # They are set for the real steps.
+            _noting_inputs(engine.model, samples) as inputs,
         ):
             sums = engine.forward(work)
-        draws = (drawn, _generators())
+        draws = (collated.draws, _generators())
         return Probe(
             {name: total.detach().double().cpu() for name, total in sums.items()},
-            counts,
-            {name: each for name, total in sums.items() if (each := steady.divisor(total))},
+            collated.counts,
+            {name: each for name, total in sums.items() if (each := steady.mean_in(total))},
+            {name: each.double().cpu() for name, each in inputs.items()},
             steady.eps,
             None if draws == (untouched, untouched) else draws,
+            steady.has_tossed or collated.has_tossed,
+            steady.in_vain or collated.in_vain,
             {
                 name: float(now.double().abs().sum())
-                for name, now in _kept_buffers(engine.model)
+                for name, now in self._state().items()
                 if name in before and _differ(before[name], now)
             },
             self._normalized,
         )
+
+    def _state(self) -> dict[str, Tensor]:
+        buffers = {f"the buffer {name}": each for name, each in _kept_buffers(self._engine.model)}
+        return buffers | self._workload.task.state()
 
     def _with_fixed_statistics(
         self, name: str, layer: nn.Module, function: Callable[..., Tensor], call: dict[str, Any]
@@ -152,13 +190,37 @@ class _SteadyCollate:
     """Stands for the task where batches are made, which may be in a worker. `collate` may mix or mask."""
 
     task: Task
-    seed: int
+    round: Round
 
-    def collate(self, samples: list[Any]) -> Collated:
-        seed_everything(self.seed, torch.device("cpu"))
-        with Steady().with_numpy():
+    def collate(self, samples: list[Any]) -> _Collated:
+        seed_everything(self.round.seed, torch.device("cpu"))
+        with (steady := Steady(self.round.uniform)).with_numpy():
             batch = self.task.collate(samples)
-        return batch, self.task.counts(batch), _generators()
+        return _Collated(batch, self.task.counts(batch), _generators(), steady.has_tossed, steady.in_vain)
+
+
+@contextmanager
+def _noting_inputs(model: nn.Module, samples: int) -> Iterator[dict[str, Tensor]]:
+    """An untrained model's loss hardly depends on its input, and so does not show that samples were mixed."""
+    noted, calls = dict[str, Tensor](), Counter[str]()
+
+    def note(name: str, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        calls[name] += 1
+        rows = inputs[0] if inputs else None
+        if type(rows) is not Tensor or rows.is_nested or rows.layout != torch.strided:
+            return
+        if rows.is_floating_point() and rows.dim() > 1 and len(rows) == samples and rows.numel():
+            flat = rows.detach().reshape(samples, -1).float()
+            projected = (flat * torch.arange(flat.shape[1], device=flat.device).cos()).sum(1)
+            key = f"{name} {calls[name]} {tuple(rows.shape[1:])}"
+            noted[key] = torch.stack([projected.abs().sum(), flat.norm(dim=1).sum()])
+
+    with ExitStack() as hooks:
+        layers = (each for each in model.named_modules() if each[1]._parameters)
+        for name, module in islice(layers, _MOST_LAYERS):
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_pre_hook(partial(note, name)))
+        yield noted
 
 
 def _generators() -> int:

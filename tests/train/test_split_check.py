@@ -68,6 +68,9 @@ MEANS = {
     "sum_and_penalty": lambda t, m, x, y: total(m(x), y) + 1e-3 * penalty(m),
     "noisy_mean": lambda t, m, x, y: 2 * (m(x) - torch.randn(len(x), 3)).square().mean(),
     "numpy_noisy_mean": lambda t, m, x, y: (m(x) - from_numpy(np.random.randn(len(x), 3))).square().mean(),
+    "squeezed_mean": lambda t, m, x, y: functional.binary_cross_entropy_with_logits(
+        m(x)[:, :1].squeeze(), y / 2
+    ),
     "mean_of_negatives": lambda t, m, x, y: negatives(m, x, "mean"),
 }
 INTERACTIONS = {
@@ -78,6 +81,14 @@ INTERACTIONS = {
     ),
     "numpy_mixup": lambda t, m, x, y: mixed(m, x, y, np.random.beta(1, 1), np.random.permutation(len(x))),
     "rolled_mixup": lambda t, m, x, y: mixed(m, x, y, np.random.beta(0.2, 0.2), torch.arange(len(x)).roll(1)),
+    "standardized": lambda t, m, x, y: total(m((x - x.mean(0)) / (x.std(0) + 1e-5)), y),
+    "unseen_mixup": lambda t, m, x, y: mixed(lambda x: 1e-6 * m(x), x, y, 0.7, torch.randperm(len(x))),
+    "rare_mixup": lambda t, m, x, y: mixed(
+        m, x, y, 0.7 if np.random.rand() < 0.2 else 1, torch.randperm(len(x))
+    ),
+    "tossed_mixup": lambda t, m, x, y: mixed(
+        m, x, y, 0.7 if torch.rand(1) > 0.5 else 1, torch.randperm(len(x))
+    ),
     "negatives": lambda t, m, x, y: negatives(m, x, "sum"),
 }
 HONEST = {
@@ -93,6 +104,7 @@ HONEST = {
     "sampled": lambda t, m, x, y: total(m(x), torch.multinomial(m(x).float().softmax(1), 1)[:, 0]),
     "gumbel": lambda t, m, x, y: total(functional.gumbel_softmax(m(x)), y),
     "numpy_noise": lambda t, m, x, y: total(m(x + from_numpy(np.random.randn(*x.shape))), y),
+    "weak_noise": lambda t, m, x, y: total(m(x + 0.005 * from_numpy(np.random.randn(*x.shape))), y),
     "many_draws": lambda t, m, x, y: total(m(x * noise_of_many_draws(x)), y),
     "own_generator": lambda t, m, x, y: total(m(x * noise_of_many_draws(x).pow(t.generator.random())), y),
     "unseeded": lambda t, m, x, y: total(m(x + from_numpy(np.random.default_rng().normal(size=x.shape))), y),
@@ -106,6 +118,7 @@ HONEST = {
 }
 METRICS = {
     "accuracy": lambda logits, y: (logits.argmax(1) == y).float().mean(),
+    "per_cent": lambda logits, y: 100 * (logits.argmax(1) == y + 3).float().mean(),
     "never_right": lambda logits, y: (logits.argmax(1) == y + 3).sum() / len(y),
     "by_numpy": lambda logits, y: torch.tensor(np.mean(logits.argmax(1).numpy() == y.numpy())),
     "each_sample": lambda logits, y: logits[:, 0],
@@ -145,9 +158,12 @@ def test_a_mean_is_refused_under_any_split(ranks, tmp_path, name, words):
     assert_refused(outcome, tmp_path, "'it' from losses()", 'reduction="sum"')
 
 
-@pytest.mark.parametrize("name", ["mean", "divided"])
-def test_a_mean_shows_in_passes_of_one_sample(ranks, tmp_path, name):
-    assert_refused(train(ranks(2), tmp_path, "batch.mbs=1", name=name, largest=1), tmp_path, "is a mean")
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("mean", "is a mean"), ("divided", "is a mean"), ("mixup", "permutes"), ("negatives", "softmax")],
+)
+def test_what_shows_in_passes_of_one_sample(ranks, tmp_path, name, message):
+    assert_refused(train(ranks(2), tmp_path, "batch.mbs=1", name=name, largest=1), tmp_path, message)
 
 
 @pytest.mark.slow
@@ -161,14 +177,15 @@ def test_samples_may_interact_only_in_one_pass_or_in_groups(ranks, tmp_path, nam
     train(ranks(2), tmp_path / "groups", "batch.group_size=4", "trainer.eval_samples=8", name=name).ok()
 
 
+@pytest.mark.covering(1)
 @pytest.mark.parametrize("name", HONEST)
 @pytest.mark.parametrize(
     "words",
     [
         "batch.mbs=4",
-        pytest.param("batch.mbs=2 precision=bf16 zero.stage=3", marks=pytest.mark.slow),
-        pytest.param("batch.mbs=1", marks=pytest.mark.full),
-        pytest.param("batch.mbs=3 precision=bf16 half_weights=true", marks=pytest.mark.full),
+        "batch.mbs=2 precision=bf16 zero.stage=3",
+        "batch.mbs=1",
+        "batch.mbs=3 precision=bf16 half_weights=true",
     ],
 )
 def test_honest_tasks_raise_no_alarm(ranks, tmp_path, name, words):
@@ -223,6 +240,37 @@ class Tracks(Classifier):
         return nn.Sequential(Tracker(), tower(3))
 
 
+class Annealed(Classifier):
+    def losses(self, model, batch, run):
+        return {"it": total(model(batch[0]), batch[1]) + (run.step - 1) * model(batch[0]).square().mean()}
+
+
+class Hardest(Classifier):
+    def losses(self, model, batch):
+        return {"it": cross_entropy(model(batch[0]), batch[1], reduction="none").topk(5).values.sum()}
+
+
+class WithABaseline(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.baseline = 0.0
+
+    def losses(self, model, batch):
+        before, self.baseline = self.baseline, 0.9 * self.baseline + 0.1 * float(batch[0].mean())
+        return {"it": (1 - before) * total(model(batch[0]), batch[1])}
+
+
+class Hooked(Classifier):
+    def build_model(self):
+        self.features, self.calls = (features := {}), 0
+        (model := super().build_model())[1].register_forward_hook(lambda *call: features.update(last=call[2]))
+        return model
+
+    def losses(self, model, batch):
+        self.calls += 1
+        return super().losses(model, batch) | {"early": total(self.features["last"], batch[1])}
+
+
 class Spectral(Classifier):
     def build_model(self):
         return nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 4)), spectral_norm(nn.Linear(4, 3)))
@@ -236,6 +284,9 @@ class Spectral(Classifier):
         (CentredRows, "", "the rows of represent() depend"),
         (MeanOfRows, "", "'match' from losses() is a mean"),
         (Pairs, "", "counts() gives 'label' other items"),
+        (Annealed, "trainer.steps=2", "has a mean or a penalty in it"),
+        (Hardest, "", "'it' from losses() depends"),
+        (WithABaseline, "", "changes self.baseline"),
         (Tracks, "", "changes the buffer 0.largest"),
         (Spectral, "batch.gas=2", "changes the buffer 0.weight_u"),
         (MixesInCollate, "batch.mbs=auto", "Tuning the micro-batch size would change"),
@@ -252,6 +303,7 @@ def test_padding_in_batch_norms_statistics_is_refused(ranks, tmp_path):
 
 def test_state_may_change_alike_on_all_ranks_or_in_turn_on_one(ranks, tmp_path):
     train(ranks(2), tmp_path / "alike", task=Spectral).ok()
+    train(ranks(2), tmp_path / "unread", "batch.gas=2", task=Hooked).ok()
     train(ranks(1), tmp_path / "in-turn", "batch.group_size=4", task=Tracks).ok()
 
 
