@@ -40,7 +40,13 @@ def test_grid_finds_a_winner_whose_command_and_overlay_train(ranks, tmp_path):
         "comm_dtype": "fp16",
     }
     config = yaml.safe_load(here("--config-dir", folder, "experiment=best", "--cfg", "job").ok().output)
-    assert config["batch"] == {"size": 24, "mbs": best["mbs"], "gas": None, "balance": True}
+    assert config["batch"] == {
+        "size": 24,
+        "mbs": best["mbs"],
+        "gas": None,
+        "group_size": None,
+        "balance": True,
+    }
 
     before = snapshot(folder)
     assert (
@@ -175,12 +181,12 @@ def test_full_recomputes_only_if_memory_is_short(ranks, tmp_path):
 
 
 @pytest.mark.slow
-def test_batch_norm_gets_a_warning_and_no_automatic_size(ranks, tmp_path):
-    outcome = on(ranks(2), *GRID, "batch.size=4", "task.batch_norm=true", f"output_dir={tmp_path}/sweep").ok()
-    assert "changes this task's result" in outcome.output
-    outcome = on(ranks(2), *TOY, "batch.mbs=auto", "task.batch_norm=true", f"output_dir={tmp_path}/run")
-    assert outcome.status == 2
-    assert "BatchNorm" in outcome.output
+def test_batch_norm_is_tuned_only_within_its_groups(ranks, tmp_path):
+    words = [*GRID, "batch.size=12", "task.batch_norm=true", f"output_dir={tmp_path}"]
+    outcome = on(ranks(2), *words)
+    assert (outcome.status, "BatchNorm" in outcome.output) == (2, True)
+    on(ranks(2), *words, "batch.group_size=3").ok()
+    assert [(line["mbs"], line["gas"]) for line in trials(tmp_path)] == [(3, 2)]
 
 
 @pytest.mark.slow

@@ -53,7 +53,7 @@ def test_an_export_has_the_runs_loss(ranks, tmp_path, kind, how):
     outcome.ok()
     load, trained = type(model).from_pretrained, summary(run)["val_loss"]
     before = loss_of(load(base))
-    assert metrics(run)[0]["train/loss"] == before != trained
+    assert metrics(run)[0]["train/loss/lm"] == before != trained
 
     here("export", run, out, *(["--merge"] if how == "lora" else [])).ok()
     exported, report = load(out, output_loading_info=True)
