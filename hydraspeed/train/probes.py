@@ -193,10 +193,12 @@ class _SteadyCollate:
     round: Round
 
     def collate(self, samples: list[Any]) -> _Collated:
-        seed_everything(self.round.seed, torch.device("cpu"))
-        with (steady := Steady(self.round.uniform)).with_numpy():
-            batch = self.task.collate(samples)
-        return _Collated(batch, self.task.counts(batch), _generators(), steady.has_tossed, steady.in_vain)
+        # The generators are put back, for the reader to see whether the data set has drawn from them.
+        with Rewind(nn.Module()):
+            seed_everything(self.round.seed, torch.device("cpu"))
+            with (steady := Steady(self.round.uniform)).with_numpy():
+                batch = self.task.collate(samples)
+            return _Collated(batch, self.task.counts(batch), _generators(), steady.has_tossed, steady.in_vain)
 
 
 @contextmanager

@@ -106,7 +106,7 @@ class _SecondBuild:
 
     def fingerprints(self) -> dict[str, list[int]]:
         """Empty if it has failed, or is slow."""
-        found = {}
+        found: dict[str, list[int]] = {}
         with suppress(EOFError), self._results:
             found = self._results.recv() if self._results.poll(_PATIENCE_S) else {}
         self._process.kill()

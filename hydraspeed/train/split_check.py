@@ -62,13 +62,14 @@ class SplitCheck:
             if (whole := prober(numbers, round)) is None and first is None:
                 prober.as_in_training = True
                 prober.as_in_training = (whole := prober(numbers, round)) is not None
-            comparison = whole and Comparison(prober, numbers, round, whole, method, self._engine.device)
             can_grow = samples < self._plan.largest_pass
-            samples *= 4 if comparison is None or comparison.is_empty else 1
-            if whole is None or comparison is None:
-                if can_grow:
-                    continue
-                break
+            if whole is None:
+                if not can_grow:
+                    break
+                samples *= 4
+                continue
+            comparison = Comparison(prober, numbers, round, whole, method, self._engine.device)
+            samples *= 4 if comparison.is_empty else 1
             first = first or (numbers, whole)
             findings = dict(comparison.findings())
             if self._task.represents and method == "losses":

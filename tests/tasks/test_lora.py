@@ -43,6 +43,7 @@ def command(model, folder, *words, steps=2):
     return [
         *task,
         "optim=sgd",
+        "optim.lr=0.1",
         "schedule=constant",
         "trainer.log_every=1",
         f"trainer.steps={steps}",
@@ -129,7 +130,12 @@ def test_with_half_weights(ranks, base, with_peft, tmp_path, stage):
 
 @pytest.mark.parametrize(
     ("kind", "settings"),
-    [("llama", {}), pytest.param("mixtral", {"num_local_experts": 2}, marks=pytest.mark.slow)],
+    [
+        ("llama", {}),
+        pytest.param(
+            "mixtral", {"num_local_experts": 2, "router_aux_loss_coef": 0.0}, marks=pytest.mark.slow
+        ),
+    ],
 )
 def test_a_whole_model_at_stage_3_with_a_template_of_the_users(ranks, tmp_path, kind, settings):
     model = save_model(tmp_path / "model", kind, template=None, **settings)

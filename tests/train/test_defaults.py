@@ -136,7 +136,7 @@ class FromFiles(Classifier):
         samples.tensors[0].add_(torch.load(f"{self.data}/{split}.pt"))
         return samples
 
-    def predikt(self):
+    def exporte(self):
         pass
 
 
@@ -148,8 +148,8 @@ def test_a_finished_run_is_not_done_with_other_data(ranks, tmp_path, split, kind
     on(ranks(2), *words, "trainer.steps=1").ok()
     assert summary(run)["counts"] == {"cut_samples": 7}
     [warning] = summary(run)["warnings"]
-    assert "predikt" in warning
-    assert all(text in (run / "report.html").read_text() for text in ("cut samples", "predikt"))
+    assert "exporte" in warning
+    assert all(text in (run / "report.html").read_text() for text in ("cut samples", "exporte"))
     assert "already finished" in on(ranks(2), *words, "trainer.steps=1").ok().output
 
     torch.save(1.0, tmp_path / f"{split}.pt")

@@ -296,6 +296,10 @@ def test_other_ways_to_depend_on_the_split(ranks, tmp_path, task, words, message
     assert_refused(train(ranks(2), tmp_path, *words.split(), task=task), tmp_path, message)
 
 
+def test_a_data_set_that_augments_raises_no_alarm(ranks, tmp_path):
+    on(ranks(1), *TOY, "task.noisy=true", "batch.mbs=2", "trainer.steps=1", f"output_dir={tmp_path}").ok()
+
+
 def test_padding_in_batch_norms_statistics_is_refused(ranks, tmp_path):
     outcome = on(ranks(2), *TOY, "task.batch_norm=true", f"output_dir={tmp_path}")
     assert_refused(outcome, tmp_path, "of the padding too", "batch.group_size")
