@@ -69,6 +69,10 @@ class SweepJob:
         searching = bool(self.sweep.space.candidates) and self.sweep.winner is None
         return searching or (self.training is not None and self.training.check())
 
+    def confirm_finished(self) -> None:
+        if self.training:
+            self.training.confirm_finished()
+
     def prepare(self) -> None:
         if self.sweep.winner is None and (warning := self.sweep.begin()):
             Events(self.folder).warn(warning)
@@ -174,6 +178,9 @@ class AutoBatchJob:
         folders.require_ours(self._sweep.folder, "sweep")
         ownership.require_ours(self.folder, CHOICE)
         return bool(self._sweep.space.candidates) and self.untuned.check()
+
+    def confirm_finished(self) -> None:
+        self.untuned.confirm_finished()
 
     def prepare(self) -> None:
         self.untuned.prepare()

@@ -44,6 +44,8 @@ class Execution:
         self._held = ExitStack()
         self._follower = Follower(job.folder)
         self._has_work = launcher.once(job.check)
+        if not self._has_work:
+            launcher.once(job.confirm_finished)
 
     def require_free(self) -> None:
         if self._has_work:

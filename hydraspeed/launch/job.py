@@ -18,6 +18,9 @@ class Job(Protocol):
     def check(self) -> bool:
         """Refuse a folder that holds other work. False if this work is finished. Writes nothing."""
 
+    def confirm_finished(self) -> None:
+        """Before a new command calls the work done: refuse if its result is gone, or is of other data."""
+
     def prepare(self) -> None:
         """Set the folder up, before any rank starts."""
 

@@ -51,6 +51,9 @@ class EvalJob:
         ownership.require_ours(self._run, scores_file(self.split), predictions_file(self.split))
         return True
 
+    def confirm_finished(self) -> None:
+        pass
+
     def prepare(self) -> None:
         pass
 

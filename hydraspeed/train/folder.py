@@ -5,7 +5,7 @@ import json
 import shutil
 import subprocess
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -94,8 +94,8 @@ def require_ours(folder: Path, kind: str) -> None:
     ownership.require_own_logs(folder)
 
 
-def check(folder: Path, kind: str, identity: Mapping[str, Any]) -> None:
-    """Refuse a folder that holds anything but this experiment. Writes nothing."""
+def check(folder: Path, kind: str, identity: Mapping[str, Any], unless: Container[str] = ()) -> None:
+    """Refuse a folder that holds anything but this experiment, `unless` in these keys. Writes nothing."""
     require_ours(folder, kind)
     if MARK in identity["task"]:
         ownership.require_ours(folder, TASK)
@@ -111,7 +111,8 @@ def check(folder: Path, kind: str, identity: Mapping[str, Any]) -> None:
         return  # An attempt that never got going binds nobody.
     if record["kind"] != kind:
         raise ConfigError(f"output_dir: {folder} holds a {record['kind']}, not a {kind}. Choose another.")
-    if changes := differences(record["identity"], identity):
+    changes = [each for each in differences(record["identity"], identity) if each.split()[0] not in unless]
+    if changes:
         raise ConfigError(
             f"output_dir: {folder} holds another experiment, so it was left as it is:\n"
             + "".join(f"  {change}\n" for change in changes[:12])

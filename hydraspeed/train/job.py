@@ -15,7 +15,7 @@ from hydraspeed.migrations import read_stored
 from hydraspeed.stored import SUMMARY
 from hydraspeed.tracking.events import Events
 from hydraspeed.train import folder as folders
-from hydraspeed.train.defaults import KEPT, stored
+from hydraspeed.train.defaults import KEPT, as_it_began, stored
 from hydraspeed.train.finished import require_its_result
 from hydraspeed.train.saved import saved_steps
 from hydraspeed.train.start import check_start
@@ -50,17 +50,22 @@ class TrainingJob:
         return Events(self.sweep_folder or self.folder)
 
     def check(self) -> bool:
-        folders.check(self.folder, "run", folders.experiment_of(self.settings, self.ranks))
+        # The ranks may have settled those that were left out.
+        identity = folders.experiment_of(self.settings, self.ranks)
+        folders.check(self.folder, "run", identity, unless=self.settings.left_out)
         check_start(self.settings.init, self.folder)
-        if not is_finished(read_stored(self.folder / SUMMARY), self.settings.trainer):
-            return True
+        return not is_finished(read_stored(self.folder / SUMMARY), self.settings.trainer)
+
+    def confirm_finished(self) -> None:
         require_its_result(self.settings)
-        return False
 
     def prepare(self) -> None:
-        identity = folders.experiment_of(self.settings, self.ranks)
-        overridden = KEPT.keys() - self.settings.left_out.keys()
-        changed_code = folders.begin(self.folder, "run", identity, self.settings, self.labels, overridden)
+        settings = as_it_began(self.settings)
+        identity, overridden = (
+            folders.experiment_of(settings, self.ranks),
+            KEPT.keys() - settings.left_out.keys(),
+        )
+        changed_code = folders.begin(self.folder, "run", identity, settings, self.labels, overridden)
         for warning in filter(None, (changed_code, self.plan.warning)):
             self._events.warn(warning)
 

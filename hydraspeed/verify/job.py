@@ -30,6 +30,9 @@ class VerifyJob:
     def check(self) -> bool:
         return not self.verdict
 
+    def confirm_finished(self) -> None:
+        pass
+
     def prepare(self) -> None:
         pass
 
