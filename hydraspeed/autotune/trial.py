@@ -153,6 +153,7 @@ class Trial:
         workload, plan = self._workload, self._plan
         if workload.is_cleared_for_tuning:
             return
+        workload.training.was_read = True  # As it is about to be.
         for finding in SplitCheck(workload, engine, plan, self._rank.heartbeat.beat).of_training():
             if finding.kind is not Kind.NOT_A_SUM and not plan.group:
                 raise tuning_refusal(finding.reason)

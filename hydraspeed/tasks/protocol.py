@@ -131,7 +131,7 @@ class Task:
             if not is_known and (meant := nearest(name, missing, cutoff=0.8)):
                 text = f"task: {self.name} has '{name}', which nothing calls. Did you mean '{meant}'?"
                 yield f"{text} If not, begin its name with an underscore.", meant in _DECIDE_THE_RESULT
-        if self.has("represent") and not self.couples_samples and "represent" not in used:
+        if self.has("represent") and "couples_samples" in missing and "represent" not in used:
             yield (
                 f"task: {self.name} has represent(), which is called only with couples_samples = True.",
                 True,

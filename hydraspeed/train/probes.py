@@ -111,6 +111,8 @@ class Prober:
         workload, world, probes = self._workload, self._workload.world, []
         collate = cast(Task, _SteadyCollate(workload.task, round))
         batches = Batches(collate, {"": self._dataset}, round.seed, "probe")
+        # Once a trial has read samples in the rank itself, there is nothing left to keep from the workers.
+        workers = 0 if workload.training.was_read else workload.workers
         request = Request([Sample(0, number) for number in numbers], dummy=True)
         with (
             suppress_if_on_all(
@@ -120,7 +122,7 @@ class Prober:
         ):
             if round.is_late:
                 workload.task.run.step = workload.task.run.steps
-            for collated in batches.look_at([request] * times, workload.workers):
+            for collated in batches.look_at([request] * times, workers):
                 self._beat()
                 probes.append(self._call(collated.batch, len(numbers), round, is_steady))
         probes = probes if len(probes) == times else []
