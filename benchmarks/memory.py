@@ -13,6 +13,7 @@ import torch.distributed.tensor
 
 from benchmarks import contenders, harness
 from benchmarks.wire_bytes import kernel_bytes
+from hydraspeed.engine.model.watched import WatchedParameter
 from hydraspeed.tracking import memory
 
 RANKS, GAS = 4, 3
@@ -24,7 +25,8 @@ def held_bytes() -> int:
     """All the storage that any live tensor uses, whoever owns it."""
     storages = {}
     with warnings.catch_warnings(action="ignore"):
-        tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+        kinds = (torch.Tensor, torch.nn.Parameter, WatchedParameter)
+        tensors = [each for each in gc.get_objects() if type(each) in kinds]
         sharded = [each for each in gc.get_objects() if isinstance(each, torch.distributed.tensor.DTensor)]
         gradients = [each.grad for each in tensors + sharded if each.is_leaf and each.grad is not None]
     for tensor in (getattr(each, "_local_tensor", each) for each in tensors + sharded + gradients):

@@ -213,6 +213,7 @@ def mixture(model, tmp_path, name, *words):
         "batch.size=6",
         "trainer.log_every=1",
         "schedule=constant",
+        "schedule.warmup_steps=4",
     ]
     return [
         "experiment=pretrain",

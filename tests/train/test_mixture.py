@@ -108,7 +108,7 @@ class Mixed(Classifier):
         return {"web": Numbered(1000, 10**10, 10), "code": Numbered(0, 6, 100)} if split == "train" else None
 
     def losses(self, model, batch, run):
-        if model.training:
+        if torch.is_grad_enabled():
             with Path(self.trace).open("a") as file:
                 file.write("".join(f"{run.step} {number}\n" for number in batch[2].tolist()))
         return super().losses(model, batch)
