@@ -79,7 +79,7 @@ def peak_mb(*words: object) -> float:
         mock.patch.object(AsyncExchange, "_submit", lambda self, work: submit(self, watched(work))),
         # As in a long run, where the wire is also audited when the optimizer has its state.
         mock.patch.object(meter, "_STEPS_BETWEEN_AUDITS", 1),
-        mock.patch.object(Training, "_show_a_sample", lambda self: None),
+        mock.patch.object(Training, "_show_a_sample", lambda self, title: None),
         contextlib.redirect_stdout(io.StringIO()) as output,
     ):
         if main(list(map(str, words))):
