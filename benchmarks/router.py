@@ -9,6 +9,7 @@ if not __package__:
 
 import torch
 import transformers
+from tokenizers.pre_tokenizers import ByteLevel
 
 from benchmarks import harness
 from benchmarks.steps import Steps
@@ -18,7 +19,10 @@ MBS, ROUNDS = 4, 21
 
 def save_mixtral(folder: str) -> None:
     """27 million parameters: 4 layers of 8 experts, of which each token takes 2."""
-    tokenizer = transformers.ByT5Tokenizer()
+    vocabulary = {
+        each: number for number, each in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])
+    }
+    tokenizer = transformers.GPT2Tokenizer(vocab=vocabulary, merges=[])
     shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
     config = transformers.MixtralConfig(vocab_size=len(tokenizer), num_key_value_heads=4, **shape)
     torch.manual_seed(0)
