@@ -10,6 +10,7 @@ NAMES = (
     "memory",
     "launches",
     "start_up",
+    "checks",
     "parity",
     "autotune",
     "plan",
