@@ -2,39 +2,24 @@
 
 import copy
 import inspect
-import random
-from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol, cast, runtime_checkable
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset, default_collate
 
 from hydraspeed.config.given_task import GivenTask
 from hydraspeed.config.target import build
 from hydraspeed.errors import ConfigError, nearest
+from hydraspeed.tasks.attributes import restored, state_of
 from hydraspeed.tasks.pooling import Pool, PoolingTask, pooling
 from hydraspeed.tasks.run import Run, as_number
+from hydraspeed.tasks.slips import slips_of
 from hydraspeed.tasks.tensor_files import LazyTensor
 
-_DECIDE_THE_RESULT = ("collate", "counts", "represent", "couples_samples", "after_step", "parameter_groups")
-_OPTIONAL = (
-    *_DECIDE_THE_RESULT,
-    "metrics",
-    "summarize_metrics",
-    "predict",
-    "blocks",
-    "sample",
-    "export",
-    "export_ignores",
-)
 _GIVEN_THE_MODEL = ("losses", "metrics", "represent", "predict")
-_CONTAINERS = (list, dict, set, defaultdict, Counter, deque)
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
 class Dataset(Protocol):
@@ -119,62 +104,20 @@ class Task:
         return self.couples_samples and self.has("represent")
 
     def slips(self) -> Iterator[tuple[str, bool]]:
-        """What the task seems to offer, and nothing would use; and whether another model is trained for that."""
-        owner = type(self._task)
-        missing = [name for name in _OPTIONAL if not hasattr(self._task, name)]
-        # Its own code uses what is a helper, and no slip.
-        used = {
-            word for kind in owner.__mro__ for each in vars(kind).values() for word in _names_used_by(each)
-        }
-        for name in dir(owner):
-            is_known = name in _OPTIONAL or name.startswith("_") or name in used
-            if not is_known and (meant := nearest(name, missing, cutoff=0.8)):
-                text = f"task: {self.name} has '{name}', which nothing calls. Did you mean '{meant}'?"
-                yield f"{text} If not, begin its name with an underscore.", meant in _DECIDE_THE_RESULT
-        if self.has("represent") and "couples_samples" in missing and "represent" not in used:
-            yield (
-                f"task: {self.name} has represent(), which is called only with couples_samples = True.",
-                True,
-            )
-        if self.has("summarize_metrics") and not self.has("metrics"):
-            yield f"task: {self.name} has summarize_metrics(), but no metrics() to give it totals.", False
+        return slips_of(self._task, self.name, self.has)
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
         """For calls that are only a test, and that the task should not count or remember."""
-        attributes, run = getattr(self._task, "__dict__", {}), self.run
-        before, self.run = dict(attributes), copy.deepcopy(run)
-        # Put back in place, since a hook may hold them too.
-        contents = [(each, copy.copy(each)) for each in before.values() if type(each) in _CONTAINERS]
-        tensors = [(each, each.clone()) for each in before.values() if _is_state(each)]
-        for name, value in before.items():
-            if isinstance(value, torch.Generator):
-                attributes[name] = value.clone_state()
-            elif type(value) in _GENERATORS:
-                attributes[name] = copy.deepcopy(value)
+        run, self.run = self.run, copy.deepcopy(self.run)
         try:
-            yield
+            with restored(self._task):
+                yield
         finally:
-            for container, then in [*contents, (attributes, before)]:
-                container.clear()
-                (container.extend if isinstance(container, list | deque) else container.update)(then)
-            for tensor, then in tensors:
-                if not torch.equal(tensor, then):
-                    tensor.data.copy_(then)
             self.run = run
 
     def state(self) -> dict[str, Tensor]:
-        """The numbers and small tensors that it keeps. None if a generator of its own would blur their effect."""
-        attributes = getattr(self._task, "__dict__", {})
-        if any(type(each) in _GENERATORS for each in attributes.values()):
-            return {}
-        kept = {f"self.{name}": each for name, each in attributes.items()}
-        kept |= {f"run.state[{name!r}]": each for name, each in self.run.state.items()}
-        return {
-            name: each if _is_state(each) else torch.tensor(float(each), dtype=torch.float64)
-            for name, each in kept.items()
-            if _is_state(each) or isinstance(each, int | float)
-        }
+        return state_of(self._task, self.run.state)
 
     def build_model(self) -> nn.Module:
         model = self.pretrained.build_deferred_model() if self.pretrained else self._task.build_model()
@@ -312,18 +255,6 @@ class Task:
     def _call(self, method: str, model: nn.Module, batch: Any) -> Any:
         run = {"run": self.run} if method in self._takes_run else {}
         return getattr(self._task, method)(model, batch, **run)
-
-
-def _is_state(value: Any) -> bool:
-    """A larger tensor is data."""
-    is_plain = (
-        type(value) is Tensor and value.layout == torch.strided and not (value.is_meta or value.requires_grad)
-    )
-    return is_plain and value.is_floating_point() and value.numel() <= 1 << 20
-
-
-def _names_used_by(member: Any) -> tuple[str, ...]:
-    return member.__code__.co_names if inspect.isfunction(member) else ()
 
 
 def _names_run(method: Callable[..., Any]) -> bool:
