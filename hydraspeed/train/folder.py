@@ -63,13 +63,15 @@ def _flat(identity: Mapping[str, Any]) -> dict[str, Any]:
     return dict(json.loads(text, parse_constant=str))
 
 
-def differences(then: Mapping[str, Any], identity: Mapping[str, Any]) -> list[str]:
+def differences(
+    then: Mapping[str, Any], identity: Mapping[str, Any], unless: Container[str] = ()
+) -> list[str]:
     """Between a stored identity and today's."""
     now = _flat(identity)
     return [
         f"{key} was {then.get(key)!r}, and is now {secrets.comparable(key, now.get(key))!r}"
         for key in {**then, **now}
-        if not secrets.is_same(key, then.get(key), now.get(key))
+        if key not in unless and not secrets.is_same(key, then.get(key), now.get(key))
     ]
 
 
@@ -111,8 +113,7 @@ def check(folder: Path, kind: str, identity: Mapping[str, Any], unless: Containe
         return  # An attempt that never got going binds nobody.
     if record["kind"] != kind:
         raise ConfigError(f"output_dir: {folder} holds a {record['kind']}, not a {kind}. Choose another.")
-    changes = [each for each in differences(record["identity"], identity) if each.split()[0] not in unless]
-    if changes:
+    if changes := differences(record["identity"], identity, unless):
         raise ConfigError(
             f"output_dir: {folder} holds another experiment, so it was left as it is:\n"
             + "".join(f"  {change}\n" for change in changes[:12])
