@@ -95,22 +95,20 @@ class Passes:
         joins, slim_head = self._shortcuts_of(model, batch)
         part = model.base_model if slim_head else model
         is_long = long_tokens(model, batch.lengths, batch.inputs.device)
-        more = {"use_cache": False} | ({"output_router_logits": True} if with_routing else {})
+        more = {"output_router_logits": True} if with_routing else {}
         if joins:
             # With dropout, each sample is to have a draw of its own.
             shares = is_long is None and not (model.training and _has_dropout(model.config))
             row = Row(batch.lengths, batch.shared if shares else 0)
-            with scaled_apart(model, None if is_long is None else is_long[None]), joining(model, row):
-                output = part(
-                    input_ids=row.join(batch.inputs), position_ids=row.join(batch.positions), **more
-                )
+            with scaled_apart(model, None if is_long is None else is_long[None]):
+                output = _joined(model, part, row, batch.inputs, batch.positions, **more)
             targets = row.join(batch.targets).flatten()
             weights = torch.ones_like(targets)
             weights[: row.shared] = len(batch.lengths)
         else:
             # No token sees the padding after it. Given a mask, some models would take that to be on the left.
             with scaled_apart(model, None if is_long is None else _padded(is_long, batch, 0)):
-                output = part(input_ids=_padded(batch.inputs, batch, 0), **more)
+                output = _run(part, _padded(batch.inputs, batch, 0), **more)
             weights = _padded(torch.ones_like(batch.inputs), batch, 0)
             targets = _padded(batch.targets, batch, PADDING).flatten()
         routing = (
@@ -121,8 +119,8 @@ class Passes:
         return _values(output).flatten(0, 1), targets, routing
 
 
-def _run(part: Any, tokens: Tensor, **more: Tensor) -> Tensor:
-    return _values(part(input_ids=tokens, use_cache=False, **more))
+def _run(part: Any, tokens: Tensor, **more: object) -> Any:
+    return part(input_ids=tokens, use_cache=False, **more)
 
 
 def _values(output: Any) -> Tensor:
@@ -135,9 +133,9 @@ def _padded(flat: Tensor, batch: Batch, padding: int) -> Tensor:
     return pad_sequence(list(flat.split(batch.lengths)), batch_first=True, padding_value=padding)
 
 
-def _joined(model: Any, part: Any, row: Row, inputs: Tensor, positions: Tensor) -> Tensor:
+def _joined(model: Any, part: Any, row: Row, inputs: Tensor, positions: Tensor, **more: object) -> Any:
     with joining(model, row):
-        return _run(part, row.join(inputs), position_ids=row.join(positions))
+        return _run(part, row.join(inputs), position_ids=row.join(positions), **more)
 
 
 def _has_dropout(config: Any) -> bool:
@@ -173,11 +171,11 @@ def _head_is_plain(model: Any, tokens: Tensor) -> bool:
         return seen["logits"].clone()
 
     with head.register_forward_hook(replace_logits):
-        logits = _run(model, tokens)
+        logits = _values(_run(model, tokens))
     return (
         bool(seen)
         and torch.equal(logits.float(), seen["logits"].float())
-        and _are_close(seen["input"], _run(base, tokens), 1e-6)
+        and _are_close(seen["input"], _values(_run(base, tokens)), 1e-6)
     )
 
 
@@ -198,16 +196,15 @@ def _keeps_samples_apart(model: Any, tokens: Tensor) -> bool:
     ):
         return False
     tokens[:, 0], before = tokens[0, 0], model.config._attn_implementation
-    alone = _run(model, tokens[2:])[:, 1:]
+    alone = _values(_run(model, tokens[2:]))[:, 1:]
     positions = torch.tensor([0, 1, 2, 0, 1, 2, 3], device=tokens.device)
     try:
         # The last sample's outputs: after one neighbour, after another, and with their first token shared.
-        first, second, sharing = (
-            _joined(model, model, Row([3, 4], shared), torch.cat([tokens[other, :3], tokens[2]]), positions)[
-                :, -3:
-            ]
+        outputs = (
+            _joined(model, model, Row([3, 4], shared), torch.cat([tokens[other, :3], tokens[2]]), positions)
             for other, shared in ((0, 0), (1, 0), (1, 1))
         )
+        first, second, sharing = (_values(each)[:, -3:] for each in outputs)
     except TrainingError:
         raise
     except Exception:  # The model takes its mask for a tensor, say.
