@@ -44,8 +44,8 @@ def cases(scratch: Path) -> dict[str, list[str]]:
     }
 
 
-def save_llama(folder: Path, width: int = 384, layers: int = 6) -> None:
-    """Of 12 million parameters as it stands, with a tokenizer of bytes."""
+def save_byte_tokenizer(folder: Path) -> int:
+    """Returns the size of its vocabulary."""
     import transformers
     from tokenizers.pre_tokenizers import ByteLevel
 
@@ -53,6 +53,14 @@ def save_llama(folder: Path, width: int = 384, layers: int = 6) -> None:
         token: number for number, token in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])
     }
     transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
+    return len(vocabulary)
+
+
+def save_llama(folder: Path, width: int = 384, layers: int = 6) -> None:
+    """Of 12 million parameters as it stands, with a tokenizer of bytes."""
+    import transformers
+
+    save_byte_tokenizer(folder)
     shape = {
         "hidden_size": width,
         "intermediate_size": width * 8 // 3,

@@ -9,9 +9,9 @@ if not __package__:
 
 import torch
 import transformers
-from tokenizers.pre_tokenizers import ByteLevel
 
 from benchmarks import harness
+from benchmarks.plan import save_byte_tokenizer
 from benchmarks.steps import Steps
 
 MBS, ROUNDS = 4, 21
@@ -19,15 +19,11 @@ MBS, ROUNDS = 4, 21
 
 def save_mixtral(folder: str) -> None:
     """27 million parameters: 4 layers of 8 experts, of which each token takes 2."""
-    vocabulary = {
-        each: number for number, each in enumerate([*sorted(ByteLevel.alphabet()), "<|endoftext|>"])
-    }
-    tokenizer = transformers.GPT2Tokenizer(vocab=vocabulary, merges=[])
+    tokens = save_byte_tokenizer(Path(folder))
     shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
-    config = transformers.MixtralConfig(vocab_size=len(tokenizer), num_key_value_heads=4, **shape)
+    config = transformers.MixtralConfig(vocab_size=tokens, num_key_value_heads=4, **shape)
     torch.manual_seed(0)
     transformers.MixtralForCausalLM(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
 
 
 def measure(folder: str) -> None:
