@@ -63,10 +63,8 @@ def _in_the_task() -> Iterator[None]:
 
 def _write(checkpoint: "Checkpoint", folder: "ExportFolder", merge: bool) -> str:
     """Returns the name of the file that has the weights."""
-    weights, provenance = (
-        _rebuilt(checkpoint) | _weights_in(checkpoint),
-        TrainerState.of(checkpoint).provenance,
-    )
+    weights = _rebuilt(checkpoint) | _weights_in(checkpoint)
+    provenance = TrainerState.of(checkpoint).provenance
     # An adapter's tensors alone, under a model's name, would pass for one.
     is_plain = not merge and not provenance.get("base")
     try:

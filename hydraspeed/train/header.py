@@ -53,10 +53,8 @@ def half_weights_hint(settings: Settings, ranks: int, frozen_share: float = 0.0)
 
 def _rate(settings: Settings, engine: "Engine") -> str:
     assert engine.optimizer is not None
-    rates, schedule = (
-        sorted({float(group["lr"]) for group in engine.optimizer.param_groups}),
-        settings.schedule,
-    )
+    rates = sorted({float(group["lr"]) for group in engine.optimizer.param_groups})
+    schedule = settings.schedule
     peak = f"{rates[0]:g}" + (f" to {rates[-1]:g}" if len(rates) > 1 else "")
     warm_up = f" after {schedule.warmup_steps} step{'s' * (schedule.warmup_steps > 1)} of warm-up"
     name = settings.optim["_target_"].rpartition(".")[2]

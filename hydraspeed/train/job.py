@@ -61,10 +61,8 @@ class TrainingJob:
 
     def prepare(self) -> None:
         settings = as_it_began(self.settings)
-        identity, overridden = (
-            folders.experiment_of(settings, self.ranks),
-            KEPT.keys() - settings.left_out.keys(),
-        )
+        identity = folders.experiment_of(settings, self.ranks)
+        overridden = KEPT.keys() - settings.left_out.keys()
         changed_code = folders.begin(self.folder, "run", identity, settings, self.labels, overridden)
         for warning in filter(None, (changed_code, self.plan.warning)):
             self._events.warn(warning)

@@ -48,10 +48,10 @@ def fingerprints(model: nn.Module, names: Iterable[str] | None = None) -> dict[s
 
 
 def worth_leaving_out(model: nn.Module) -> list[str]:
-    frozen = {name: each for name, each in _plain_weights(model).items() if not each.requires_grad}
-    size, whole = (
-        sum(each.nbytes for each in own) for own in (set(frozen.values()), _plain_weights(model).values())
-    )
+    weights = _plain_weights(model)
+    frozen = {name: each for name, each in weights.items() if not each.requires_grad}
+    size = sum(each.nbytes for each in set(frozen.values()))
+    whole = sum(each.nbytes for each in weights.values())
     return list(frozen) if size >= max(_FEWEST_BYTES, whole / 2) else []
 
 
@@ -132,10 +132,8 @@ class Unchanged:
             again = engine.world.broadcast_object(self._second.fingerprints() if self._second else {})
             self._as_built = {name: each for name, each in self._as_built.items() if again.get(name) == each}
             self._is_confirmed = True
-        now, weights = (
-            self._own_parts(self._as_built),
-            dict(engine.model.named_parameters(remove_duplicate=False)),
-        )
+        now = self._own_parts(self._as_built)
+        weights = dict(engine.model.named_parameters(remove_duplicate=False))
         differ = engine.world.max(
             [name not in now or now[name] != self._at_first.get(name) for name in self._as_built]
         )

@@ -147,7 +147,7 @@ class _GroupsInTurn(Norms):
     def step(self, micro_batches: Sequence[MicroBatch]) -> Iterator[None]:
         owned = [(layer, each) for layer in self._layers for each in layer.buffers(recurse=False)]
         statistics = {each: layer for layer, each in owned if _is_statistic(each)}
-        self._counters = list({each: None for _, each in owned if is_counter(each)})
+        self._counters = list({each: None for _, each in owned if _is_counter(each)})
         self._running = {each: _Running(torch.zeros_like(each)) for each in statistics}
         self._counted, before = None, [each.clone() for each in self._counters]
         with handled_by(self._handle):
@@ -207,7 +207,7 @@ class _GroupsInTurn(Norms):
             counter.copy_(before + added[0].long())
 
 
-def is_counter(buffer: Tensor) -> bool:
+def _is_counter(buffer: Tensor) -> bool:
     return buffer.dim() == 0 and buffer.dtype == torch.int64
 
 

@@ -144,10 +144,8 @@ class Corpus:
 
     def _blocks(self, facts: Facts, versions: list[object]) -> Iterator[Block]:
         """While one batch is tokenised, the next is read and the last is written."""
-        tally, unread = (
-            Counter({name: facts.get(name, 0) for name in _COUNTED}),
-            Counter[str](facts.get("unread")),
-        )
+        tally = Counter({name: facts.get(name, 0) for name in _COUNTED})
+        unread = Counter[str](facts.get("unread"))
         cutter, written = Cutter(self._text_context, facts.get("held", [])), 4 * facts.get("values", 0)
         if facts:
             notices().note(f"Tokenising goes on from {facts['percent']}% of {self._key}.")
