@@ -28,13 +28,13 @@ from hydraspeed.cli.arguments import CONF
 from hydraspeed.cli.compose import settings_from
 from hydraspeed.comm.process_groups import init_world
 from hydraspeed.config.batch import BatchPlan
+from hydraspeed.data.batches import training_requests
+from hydraspeed.data.order import Order
 from hydraspeed.files import read_json, read_lines
 from hydraspeed.launch.heartbeat import Heartbeat
 from hydraspeed.launch.rank import Rank
 from hydraspeed.launch.signals import StopRequest
 from hydraspeed.tracking.events import Events
-from hydraspeed.train.batches import training_requests
-from hydraspeed.train.order import Order
 from hydraspeed.train.step import Stepper
 from hydraspeed.train.workload import Workload
 

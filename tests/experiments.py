@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
+from hydraspeed.data.order import Order
 from hydraspeed.errors import ConfigError
-from hydraspeed.train.order import Order
 
 CLASSES, SIZES = 3, {"train": 40, "val": 11, "test": 13, "other": 2}
 

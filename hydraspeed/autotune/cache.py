@@ -29,8 +29,8 @@ def key_for(conditions: dict[str, Any], workload: "Workload") -> str:
     import torch
     from torch.utils._pytree import tree_leaves
 
-    from hydraspeed.train.batches import Request
-    from hydraspeed.train.order import Sample
+    from hydraspeed.data.batches import Request
+    from hydraspeed.data.order import Sample
 
     world, model = workload.world, workload.model
     [first] = workload.training[[Request([Sample(0, 0)], dummy=False)]]

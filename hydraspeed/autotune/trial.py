@@ -19,6 +19,8 @@ from hydraspeed.autotune.timing import LONGEST_S, Timing, step_time
 from hydraspeed.comm import shared_errors
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.schema import Settings
+from hydraspeed.data.batches import Request, training_requests
+from hydraspeed.data.randomness import seed_step
 from hydraspeed.engine.checkpoint.checkpointer import Checkpointer
 from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import ConfigError, TrainingError
@@ -27,10 +29,8 @@ from hydraspeed.launch.rank import Rank
 from hydraspeed.launch.run_job import outcome_for
 from hydraspeed.tasks.run import Run
 from hydraspeed.tracking import memory
-from hydraspeed.train.batches import Request, training_requests
 from hydraspeed.train.evaluate import Evaluation
 from hydraspeed.train.progress import Progress
-from hydraspeed.train.randomness import seed_step
 from hydraspeed.train.split_check import SplitCheck
 from hydraspeed.train.split_rules import Kind, refusal, tuning_refusal
 from hydraspeed.train.step import Stepper, StepResult

@@ -18,6 +18,8 @@ import torch
 from torch import nn
 
 from hydraspeed.config.schema import Settings
+from hydraspeed.data.batches import MicroBatch, Request
+from hydraspeed.data.order import Order
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.heartbeat import Heartbeat
 from hydraspeed.launch.rank import Rank
@@ -31,8 +33,6 @@ from hydraspeed.plan.sizes import largest_that_fits
 from hydraspeed.plan.steps import FakeSteps
 from hydraspeed.tracking.events import Events
 from hydraspeed.tracking.memory import MB
-from hydraspeed.train.batches import MicroBatch, Request
-from hydraspeed.train.order import Order
 from hydraspeed.train.workload import Workload, coupling
 
 # A login node is shared.

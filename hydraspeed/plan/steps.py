@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 from hydraspeed.config.batch import ceil_div
 from hydraspeed.config.schema import Settings
+from hydraspeed.data.batches import MicroBatch
 from hydraspeed.engine.model.blocks import find_blocks
 from hydraspeed.plan.fakes import Fakes
 from hydraspeed.tasks.protocol import Task
 from hydraspeed.tracking.memory import MB
-from hydraspeed.train.batches import MicroBatch
 from hydraspeed.train.step import Stepper
 from hydraspeed.train.workload import Workload
 

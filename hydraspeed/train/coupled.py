@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hydraspeed.data.batches import MicroBatch, to_device
+from hydraspeed.data.randomness import seed_everything
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.model.repeats import differ, excerpt
 from hydraspeed.engine.model.rewind import Rewind
 from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.protocol import Task
 from hydraspeed.train.batch_norm import handled_by
-from hydraspeed.train.batches import MicroBatch, to_device
-from hydraspeed.train.randomness import seed_everything
 
 
 @dataclass

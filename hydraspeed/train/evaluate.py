@@ -10,13 +10,13 @@ from torch.utils.data import Subset
 
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.schema import Settings
+from hydraspeed.data.batches import Batches, MicroBatch, to_device, validation_requests
+from hydraspeed.data.order import derive_seed
+from hydraspeed.data.randomness import seed_everything, seed_group
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.state import broadcast_buffers
 from hydraspeed.errors import ConfigError
-from hydraspeed.train.batches import Batches, MicroBatch, to_device, validation_requests
 from hydraspeed.train.coupled import CoupledPasses
-from hydraspeed.train.order import derive_seed
-from hydraspeed.train.randomness import seed_everything, seed_group
 from hydraspeed.train.step_norms import Norms, norms_for
 from hydraspeed.train.sums import require_sums_for, weighted_total
 from hydraspeed.train.totals import Totals, of_all_sets

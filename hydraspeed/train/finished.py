@@ -35,9 +35,9 @@ def require_its_result(settings: Settings) -> None:
 def _change_in_data(settings: Settings, state: TrainerState) -> str | None:
     import torch
 
+    from hydraspeed.data.randomness import seed_everything
+    from hydraspeed.data.signature import changes_in, describe_sets
     from hydraspeed.tasks.protocol import Task
-    from hydraspeed.train.randomness import seed_everything
-    from hydraspeed.train.signature import changes_in, describe_sets
 
     seed_everything(settings.seed, torch.device("cpu"))
     task = Task(settings.task, settings.given_task)

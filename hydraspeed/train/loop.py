@@ -8,12 +8,13 @@ from pathlib import Path
 import torch
 
 from hydraspeed.config.schema import Settings
+from hydraspeed.data.batches import Prefetcher, training_requests
+from hydraspeed.data.randomness import seed_everything, seed_step
 from hydraspeed.errors import ConfigError, TrainingError
 from hydraspeed.launch.rank import Rank
 from hydraspeed.tasks.run import Run
 from hydraspeed.tracking.profile import tracing
 from hydraspeed.tracking.wandb_run import FINISH_TIMEOUT_S
-from hydraspeed.train.batches import Prefetcher, training_requests
 from hydraspeed.train.checkpoints import Checkpoints
 from hydraspeed.train.course import Course
 from hydraspeed.train.defaults import settled
@@ -24,7 +25,6 @@ from hydraspeed.train.meter import Meter
 from hydraspeed.train.monitor import Monitor, key_that_needs_validation
 from hydraspeed.train.preflight import NeedsItsGroups, Preflight
 from hydraspeed.train.progress import Progress
-from hydraspeed.train.randomness import seed_everything, seed_step
 from hydraspeed.train.run_sync import Logged, restore_state, stored_state, synchronize
 from hydraspeed.train.saved import saved_steps
 from hydraspeed.train.schedule import rate_factor

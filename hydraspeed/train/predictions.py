@@ -7,13 +7,13 @@ from typing import Any
 
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.schema import Settings
+from hydraspeed.data.batches import to_device, validation_requests
+from hydraspeed.data.order import derive_seed
+from hydraspeed.data.randomness import seed_everything, seed_group
 from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import to_json
-from hydraspeed.train.batches import to_device, validation_requests
 from hydraspeed.train.evaluate import evaluating
-from hydraspeed.train.order import derive_seed
-from hydraspeed.train.randomness import seed_everything, seed_group
 from hydraspeed.train.step_norms import Norms, norms_for
 from hydraspeed.train.workload import Workload
 

@@ -10,12 +10,12 @@ from torch import nn
 from hydraspeed.comm.shared_errors import suppress_if_on_all
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.schema import Settings
+from hydraspeed.data.batches import Request
+from hydraspeed.data.order import Sample
 from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import ConfigError, suggest
 from hydraspeed.launch.rank import Rank
-from hydraspeed.train.batches import Request
 from hydraspeed.train.evaluate import Evaluation
-from hydraspeed.train.order import Sample
 from hydraspeed.train.probes import leaving_no_trace
 from hydraspeed.train.split_check import SplitCheck
 from hydraspeed.train.split_rules import enforce, refusal

@@ -17,14 +17,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hydraspeed.comm.shared_errors import suppress_if_on_all
+from hydraspeed.data.batches import Batches, Request, to_device
+from hydraspeed.data.order import Sample
+from hydraspeed.data.randomness import seed_everything
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.model.rewind import Rewind
 from hydraspeed.errors import ConfigError, TrainingError
 from hydraspeed.tasks.protocol import Task
 from hydraspeed.train.batch_norm import handled_by
-from hydraspeed.train.batches import Batches, Request, to_device
-from hydraspeed.train.order import Sample
-from hydraspeed.train.randomness import seed_everything
 from hydraspeed.train.steady import HIGH, LOW, Mean, Steady, replaced
 from hydraspeed.train.workload import Workload
 

@@ -4,10 +4,10 @@ from dataclasses import asdict, replace
 from fractions import Fraction
 
 from hydraspeed.config.schema import Settings
+from hydraspeed.data.mixture import Mixture, Reading, read_before, shares_of
+from hydraspeed.data.signature import Described, changes_in
 from hydraspeed.errors import ConfigError
 from hydraspeed.train.course import Course
-from hydraspeed.train.mixture import Mixture, Reading, read_before, shares_of
-from hydraspeed.train.signature import Described, changes_in
 from hydraspeed.train.state import TrainerState
 from hydraspeed.train.workload import Workload
 

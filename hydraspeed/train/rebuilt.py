@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hydraspeed.config.schema import Settings
+from hydraspeed.data.randomness import seed_everything
 from hydraspeed.engine.checkpoint.state import weight_part
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.state import live_state
 from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.protocol import Task
-from hydraspeed.train.randomness import seed_everything
 
 # By the name of each weight that a checkpoint has left out: its fingerprint as built, and its type in the run.
 LeftOut = Mapping[str, Any]

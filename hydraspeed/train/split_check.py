@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from hydraspeed.config.batch import BatchPlan
+from hydraspeed.data.batches import Batches
 from hydraspeed.engine.engine import Engine
 from hydraspeed.train.additivity import PADDED_NORM, ROWS, Comparison
-from hydraspeed.train.batches import Batches
 from hydraspeed.train.evaluate import evaluating
 from hydraspeed.train.probes import ROUNDS, Probe, Prober, Work
 from hydraspeed.train.split_rules import Finding, Kind

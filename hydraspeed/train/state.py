@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hydraspeed.data.signature import Described
     from hydraspeed.engine.checkpoint.reader import Checkpoint
-    from hydraspeed.train.signature import Described
 
 
 @dataclass

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from hydraspeed.comm.world import World
 from hydraspeed.config.schema import Settings
+from hydraspeed.data.batches import MicroBatch, to_device
+from hydraspeed.data.order import derive_seed
+from hydraspeed.data.randomness import seed_group
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.per_loss import PerLossGradients
 from hydraspeed.tasks.protocol import Task
 from hydraspeed.train import conflict
-from hydraspeed.train.batches import MicroBatch, to_device
 from hydraspeed.train.coupled import CoupledPasses
-from hydraspeed.train.order import derive_seed
-from hydraspeed.train.randomness import seed_group
 from hydraspeed.train.step_norms import Norms, norms_for
 from hydraspeed.train.step_pool import StepPool
 from hydraspeed.train.sums import Counts, NamedSums, local_counts, require_known_names, weighted_total

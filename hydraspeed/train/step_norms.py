@@ -15,10 +15,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from hydraspeed.comm.process_groups import new_group
 from hydraspeed.comm.world import World
+from hydraspeed.data.batches import MicroBatch
 from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import TrainingError
 from hydraspeed.train.batch_norm import handled_by, moments, normalize, takes_batch_statistics, watch
-from hydraspeed.train.batches import MicroBatch
 from hydraspeed.train.split_rules import batch_norm_refusal
 
 _RUNNING = ("running_mean", "running_var")

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from hydraspeed.data.batches import MicroBatch, to_device
+from hydraspeed.data.order import derive_seed
+from hydraspeed.data.randomness import seed_everything
 from hydraspeed.engine.engine import Engine
 from hydraspeed.tasks.pooling import PoolingTask
-from hydraspeed.train.batches import MicroBatch, to_device
-from hydraspeed.train.order import derive_seed
-from hydraspeed.train.randomness import seed_everything
 
 
 class StepPool:

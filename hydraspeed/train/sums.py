@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from hydraspeed.comm.world import World
+from hydraspeed.data.batches import MicroBatch
 from hydraspeed.errors import ConfigError, suggest
-from hydraspeed.train.batches import MicroBatch
 
 
 class NamedSums:

@@ -11,6 +11,10 @@ from hydraspeed.comm.world import World
 from hydraspeed.config.batch import BatchPlan, ceil_div
 from hydraspeed.config.schema import Settings
 from hydraspeed.config.target import build
+from hydraspeed.data.batches import Batches
+from hydraspeed.data.order import Sample
+from hydraspeed.data.randomness import seed_everything
+from hydraspeed.data.signature import Described, Signature, changes_in, compare, describe_sets, signature_of
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.model.blocks import compile_blocks, find_blocks, recompute
 from hydraspeed.engine.optim.kernels import fuse
@@ -20,13 +24,9 @@ from hydraspeed.optim import Muon, mark_matrices_in
 from hydraspeed.tasks.notices import Notices
 from hydraspeed.tasks.protocol import Dataset, Task
 from hydraspeed.train import batch_norm
-from hydraspeed.train.batches import Batches
 from hydraspeed.train.folder import has_results, stored_pass_size
-from hydraspeed.train.order import Sample
-from hydraspeed.train.randomness import seed_everything
 from hydraspeed.train.rebuilt import fingerprints, require_the_same, worth_leaving_out
 from hydraspeed.train.schedule import with_rates
-from hydraspeed.train.signature import Described, Signature, changes_in, compare, describe_sets, signature_of
 from hydraspeed.train.state import TrainerState
 
 _USUAL_SPLITS = ("val", "train")

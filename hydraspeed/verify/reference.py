@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from hydraspeed.comm.codec import WIRE_DTYPES
 from hydraspeed.config.schema import Settings
+from hydraspeed.data.batches import MicroBatch, to_device
+from hydraspeed.data.randomness import seed_group, seed_step
 from hydraspeed.engine.model.placement import promote
 from hydraspeed.engine.optim.sparse import fit_gradients
 from hydraspeed.engine.parameters import ParameterTable
 from hydraspeed.train import conflict
-from hydraspeed.train.batches import MicroBatch, to_device
-from hydraspeed.train.randomness import seed_group, seed_step
 from hydraspeed.train.sums import Counts, local_counts
 from hydraspeed.train.workload import Workload
 

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from hydraspeed.config.batch import BatchPlan, ceil_div, plan_batch
 from hydraspeed.config.schema import Settings
+from hydraspeed.data.batches import training_requests
+from hydraspeed.data.randomness import seed_step
 from hydraspeed.engine.average import own_weights
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.parameters import Entry
 from hydraspeed.errors import TrainingError
 from hydraspeed.launch.rank import Rank
 from hydraspeed.tasks.run import Run
-from hydraspeed.train.batches import training_requests
 from hydraspeed.train.progress import Progress
-from hydraspeed.train.randomness import seed_step
 from hydraspeed.train.run_sync import synchronize
 from hydraspeed.train.step import Stepper
 from hydraspeed.train.switches import Switches

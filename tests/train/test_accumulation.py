@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hydraspeed.train.order import Order
+from hydraspeed.data.order import Order
 from tests.commands import TOY, losses, metrics, on, summary, weights
 from tests.engine.oracle import STAGES
 from tests.toy import Toy

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from hydraspeed.train.order import Order
+from hydraspeed.data.order import Order
 from tests.commands import metrics, on, summary, weights
 from tests.experiments import Classifier, Contrastive, command, points, tower
 from tests.train.test_split_check import Chosen

@@ -9,8 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hydraspeed.data.order import Order
 from hydraspeed.train.conflict import pcgrad
-from hydraspeed.train.order import Order
 from tests.commands import TOY, metrics, on, weights
 from tests.engine.oracle import STAGES
 from tests.toy import Rivals

@@ -9,10 +9,10 @@ from torch import nn
 
 import hydraspeed
 from hydraspeed.config.schema import ScheduleSettings
+from hydraspeed.data.order import Order
 from hydraspeed.optim import Muon
 from hydraspeed.tasks.gpt import GPT
 from hydraspeed.tracking.flops import flops_per_token, peak_flops
-from hydraspeed.train.order import Order
 from hydraspeed.train.schedule import rate_factor
 from tests.commands import assert_same_run, metrics, on, summary, weights
 from tests.experiments import Classifier, command, mean_loss, points, tower

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hydraspeed.config.batch import balanced_part, plan_batch
-from hydraspeed.train.batches import training_requests
-from hydraspeed.train.dealing import deal
-from hydraspeed.train.order import Order
+from hydraspeed.data.balancing import deal
+from hydraspeed.data.batches import training_requests
+from hydraspeed.data.order import Order
 from tests.commands import metrics, on, summary, trials, weights
 from tests.experiments import Classifier, Contrastive, command, oracle, points
 

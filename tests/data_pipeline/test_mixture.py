@@ -10,10 +10,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hydraspeed.data.mixture import Mixture, DataPosition, read_before, shares_of
 from hydraspeed.engine.checkpoint.reader import Checkpoint
 from hydraspeed.errors import ConfigError
-from hydraspeed.train import order
-from hydraspeed.train.mixture import Mixture, Reading, read_before, shares_of
+from hydraspeed.data import order
 from hydraspeed.train.state import TrainerState
 from tests.commands import ROOT, metrics, on, summary, weights
 from tests.experiments import Classifier, command
@@ -42,7 +42,7 @@ def test_a_run_of_the_first_release_keeps_its_table(monkeypatch):
     stored = TrainerState.of(Checkpoint(ROOT / "tests/data/released/81a32c3/run/checkpoints/step-00000002"))
     table = [order.Order(50, 0)[position] for position in range(50)]
     monkeypatch.setattr(order, "LARGEST_TABLE", 10)
-    for reading, is_same in ((Reading(**stored.reading), True), (Reading(), False)):
+    for reading, is_same in ((DataPosition(**stored.reading), True), (DataPosition(), False)):
         mixture = Mixture({"": 50}, {"": 1}, 0, reading)
         assert ([mixture[position] for position in range(50)] == table) == is_same
 
@@ -56,7 +56,7 @@ WEIGHTS = st.lists(
 def test_each_source_is_within_two_of_its_share_and_is_read_in_turn(weights, start):
     lengths = {f"s{number}": 3 + number for number in range(len(weights))}
     shares = shares_of(lengths, dict(zip(lengths, weights, strict=True)))
-    mixture, counts = Mixture(lengths, shares, 0, Reading()), read_before(start, shares, Reading())
+    mixture, counts = Mixture(lengths, shares, 0, DataPosition()), read_before(start, shares, DataPosition())
     owners = [name for name, length in lengths.items() for _ in range(length)]
     for position in range(start, start + 30):
         assert all(
@@ -66,7 +66,7 @@ def test_each_source_is_within_two_of_its_share_and_is_read_in_turn(weights, sta
         epoch, number = mixture[position]
         assert epoch == counts[owners[number]] // lengths[owners[number]]
         counts[owners[number]] += 1
-    assert counts == read_before(start + 30, shares, Reading())
+    assert counts == read_before(start + 30, shares, DataPosition())
 
 
 @pytest.mark.parametrize(

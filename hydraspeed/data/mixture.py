@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import accumulate
 
+from hydraspeed.data.order import Order, Sample, derive_seed
 from hydraspeed.errors import ConfigError, suggest
-from hydraspeed.train.order import Order, Sample, derive_seed
 
 
 @dataclass(frozen=True)

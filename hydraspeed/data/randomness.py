@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from hydraspeed.train.order import Sample, derive_seed
+from hydraspeed.data.order import Sample, derive_seed
 
 T = TypeVar("T")
 

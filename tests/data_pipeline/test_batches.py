@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hydraspeed.config.schema import ScheduleSettings
-from hydraspeed.train.batches import Prefetcher, to_device
-from hydraspeed.train.order import Order
+from hydraspeed.data.batches import Prefetcher, to_device
+from hydraspeed.data.order import Order
 from hydraspeed.train.schedule import rate_factor
 
 

@@ -10,13 +10,13 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader
 
 from hydraspeed.config.batch import BatchPlan
+from hydraspeed.data.balancing import deal
+from hydraspeed.data.costs import Costs
+from hydraspeed.data.mixture import Mixture
+from hydraspeed.data.order import Order, Sample
+from hydraspeed.data.randomness import SeededReader
 from hydraspeed.launch.signals import STOP_SIGNALS
 from hydraspeed.tasks.protocol import Dataset, Task
-from hydraspeed.train.costs import Costs
-from hydraspeed.train.dealing import deal
-from hydraspeed.train.mixture import Mixture
-from hydraspeed.train.order import Order, Sample
-from hydraspeed.train.randomness import SeededReader
 
 
 class MicroBatch(NamedTuple):

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from hydraspeed.data.batches import Batches, Request
+from hydraspeed.data.order import Sample
 from hydraspeed.tasks.protocol import Dataset, Task
-from hydraspeed.train.batches import Batches, Request
-from hydraspeed.train.order import Sample
 
 _FEWEST_SAMPLES, _MOST_SAMPLES, _SECONDS = 16, 256, 0.25
 # Another machine may round a sample's values otherwise.

@@ -1,0 +1,1 @@
+"""The data pipeline: which samples a step has, which rank gets them, and loading them."""
