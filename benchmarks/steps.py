@@ -37,7 +37,7 @@ class Steps:
     def step(self) -> None:
         """With its loading, and with the update that it would put off."""
         training, batch = self.workload.training, self.settings.batch
-        plan, cost = batch.plan(self.world.size), training.dealing_cost(batch.balance)
+        plan, cost = batch.plan(self.world.size), training.balancing_cost(batch.balance)
         requests = training_requests(self.order, plan, self.world.rank, self.engine.steps + 1, cost=cost)
         self._result = self._stepper.run(training[requests])
         self.engine.finish_update()

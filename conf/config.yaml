@@ -18,7 +18,7 @@ batch:
   mbs: null  # most samples in one forward pass on one rank; auto: tune first; null: from size and gas
   gas: null  # passes in one step; null: from size and mbs, else 1
   group_size: null  # samples interact, as in BatchNorm or mixup, within groups of this many, each one forward pass; null: the whole step
-  balance: true  # deal a step's samples to ranks and passes by cost, where the data set has sample_cost
+  balance: true  # balance a step's samples over ranks and passes by cost, where the data set has sample_cost
 
 comm:
   dtype: auto  # the gradients' type on the wire

@@ -25,7 +25,7 @@ def exists_now(path: Path) -> bool:
     return path.exists()
 
 
-def comes_true(condition: Callable[[], object], within_s: float = LATE_FILE_S) -> bool:
+def wait_until(condition: Callable[[], object], within_s: float = LATE_FILE_S) -> bool:
     deadline = time.monotonic() + within_s
     while not condition():
         if time.monotonic() > deadline:

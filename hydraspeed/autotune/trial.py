@@ -130,7 +130,7 @@ class Trial:
         for group in engine.optimizer.param_groups:
             group["lr"] = 0.0
         # What a task does to it in a trial is dropped.
-        self._workload.task.run = Run(steps=self._data.course.steps)
+        self._workload.task.run = Run(steps=self._data.run_length.steps)
         stepper = Stepper(self._workload.task, engine, self._world, self._settings, self._note_failure)
         self._check_the_split(engine)
         exchange, error = engine.exchange, 0.0
@@ -176,7 +176,7 @@ class Trial:
         number = len(self._timings) + 1
         plan, device, passes = self._plan, self._world.device, self._passes
         chosen = [index * plan.gas // passes for index in range(passes)]
-        cost = self._workload.training.dealing_cost(self._settings.batch.balance)
+        cost = self._workload.training.balancing_cost(self._settings.batch.balance)
         requests = training_requests(self._order, plan, self._world.rank, number, chosen, cost)
         began = time.perf_counter()
         micro_batches = self._together(lambda: self._workload.training[requests], agree=False) or []

@@ -24,7 +24,7 @@ from hydraspeed.comm.algorithms import (
 )
 from hydraspeed.comm.clock import EXCHANGE_THREADS, Clock
 from hydraspeed.comm.codec import Codec
-from hydraspeed.comm.process_groups import be_polite
+from hydraspeed.comm.process_groups import set_sched_batch
 from hydraspeed.comm.world import World
 from hydraspeed.config.engine import EngineSettings
 
@@ -49,7 +49,7 @@ class AsyncExchange:
         self._exact = ScaledAlgorithm(self._transport, Codec(dtype))
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._threads = ThreadPoolExecutor(
-            algorithm.max_in_flight, thread_name_prefix=EXCHANGE_THREADS, initializer=be_polite
+            algorithm.max_in_flight, thread_name_prefix=EXCHANGE_THREADS, initializer=set_sched_batch
         )
         self._rounds = world.size > 1 and wire_dtype(settings, dtype) != dtype
         self._audits: list[Tensor] | None = None

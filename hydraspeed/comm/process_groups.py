@@ -74,7 +74,7 @@ def _node_groups(
     nodes = [everyone[first : first + per_node] for first in range(0, world.size, per_node)]
     columns = [everyone[local_rank::per_node] for local_rank in range(per_node)]
     backend = dist.get_backend(world.gradient_group)
-    with polite_threads():
+    with sched_batch_threads():
         intra_node, inter_node = (
             dist.new_subgroups_by_enumeration(lists, timeout, backend)[0] for lists in (nodes, columns)
         )
@@ -82,11 +82,11 @@ def _node_groups(
 
 
 def new_group(backend: str, timeout: timedelta | None = None) -> dist.ProcessGroup:
-    with polite_threads():
+    with sched_batch_threads():
         return cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=timeout))
 
 
-def be_polite() -> None:
+def set_sched_batch() -> None:
     """From here on, this thread does not preempt others when it wakes."""
     if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
         with suppress(OSError):
@@ -94,7 +94,7 @@ def be_polite() -> None:
 
 
 @contextmanager
-def polite_threads() -> Iterator[None]:
+def sched_batch_threads() -> Iterator[None]:
     """Threads that start in here do not preempt others when they wake.
 
     gloo's socket thread spins on a lock that a sender holds. When all cores are busy and it has
@@ -103,7 +103,7 @@ def polite_threads() -> Iterator[None]:
     if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
         yield
         return
-    be_polite()
+    set_sched_batch()
     try:
         yield
     finally:
@@ -120,7 +120,7 @@ def start_default_group(
         _claim_gpu(int(os.environ.get("LOCAL_RANK", 0)))
         backend = "cpu:gloo,cuda:nccl"
     _choose_interface(store, rank, size)
-    with polite_threads():
+    with sched_batch_threads():
         dist.init_process_group(backend, rank=rank, world_size=size, store=store, timeout=timeout)
     atexit.register(_leave)
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch.distributed as dist
 
 from hydraspeed.comm.world import World
-from hydraspeed.disk import comes_true
+from hydraspeed.disk import wait_until
 
 # How long a rank that has failed waits for the others, beyond the time that its own work took.
 PATIENCE_S = 15.0
@@ -37,7 +37,7 @@ def suppress_if_on_all(
         if not is_harmless(error):
             raise
         store.add("failed", 1)
-        if not comes_true(all_have_left, PATIENCE_S + time.monotonic() - start) or store.add("passed", 0):
+        if not wait_until(all_have_left, PATIENCE_S + time.monotonic() - start) or store.add("passed", 0):
             raise
     else:
         store.add("passed", 1)

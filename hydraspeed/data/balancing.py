@@ -1,4 +1,4 @@
-"""Deals a step's samples to ranks by cost, so that none waits for another. Pure arithmetic."""
+"""Length balancing: gives ranks shares of equal cost, so that none waits for another. Pure arithmetic."""
 
 import heapq
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from hydraspeed.config.batch import balanced_part
 _MOST_SWAPS, _LARGEST_SWAPPED_SHARE = 16, 256
 
 
-def deal(costs: Sequence[float], ranks: int) -> list[int]:
+def balance_by_length(costs: Sequence[float], ranks: int) -> list[int]:
     """A new order of the step's positions, which is then cut into shares and micro-batches as ever.
 
     Each share is sorted by cost. So a micro-batch holds like samples, which need little padding, and the ranks'

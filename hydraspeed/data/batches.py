@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader
 
 from hydraspeed.config.batch import BatchPlan
-from hydraspeed.data.balancing import deal
+from hydraspeed.data.balancing import balance_by_length
 from hydraspeed.data.costs import Costs
 from hydraspeed.data.mixture import Mixture
 from hydraspeed.data.order import Order, Sample
@@ -24,7 +24,7 @@ class MicroBatch(NamedTuple):
     # 0 for a dummy, which keeps a rank's passes in step with the others' and has no weight.
     samples: int
     counts: dict[str, float]
-    # Of its samples within the step, if they were dealt out of turn.
+    # Of its samples within the step, if length balancing has reordered them.
     positions: list[int] | None = None
     cost: float = 0
     # With batch.group_size: where in the data's order the group begins, which seeds its pass on whichever rank.
@@ -46,13 +46,13 @@ def training_requests(
     passes: Iterable[int] | None = None,
     cost: Callable[[int], float] | None = None,
 ) -> list[Request]:
-    """With `cost`, which takes a sample's number, the samples are dealt by it."""
+    """With `cost`, which takes a sample's number, the samples are balanced by it."""
     start, parts = (step - 1) * plan.size, plan.micro_batches(rank, passes)
     if cost is None or plan.group:
         return _requests(order.__getitem__, start, plan, parts)
     samples = [order[start + offset] for offset in range(plan.size)]
-    dealt = deal([cost(sample.number) for sample in samples], plan.ranks)
-    positions = [dealt[part.start : part.stop] for part in parts]
+    balanced = balance_by_length([cost(sample.number) for sample in samples], plan.ranks)
+    positions = [balanced[part.start : part.stop] for part in parts]
     return [Request([samples[each] for each in own or positions[0][-1:]], not own, own) for own in positions]
 
 
@@ -97,7 +97,7 @@ class Batches(torch.utils.data.Dataset[list[MicroBatch]]):
         self.was_read = True
         return self._reader.read(lambda seed: [self._micro_batch(request, seed) for request in requests])
 
-    def dealing_cost(self, balance: bool) -> Costs | None:
+    def balancing_cost(self, balance: bool) -> Costs | None:
         # Where a sample's neighbours change its loss, even their order may change what is learnt.
         is_free = self._task.represents or not self._task.couples_samples
         return self.costs if balance and is_free and self.costs.vary else None

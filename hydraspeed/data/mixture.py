@@ -17,7 +17,7 @@ from hydraspeed.errors import ConfigError, suggest
 
 
 @dataclass(frozen=True)
-class Reading:
+class DataPosition:
     """Where in its sources a run began. With the step, this is the data's whole state."""
 
     # Positions are counted from that of step 0, which is not 0 if the run took over another's step.
@@ -66,7 +66,7 @@ class Mixture:
     """Its samples are numbered through all sources, in the order of `lengths`. Each source has its own epochs."""
 
     def __init__(
-        self, lengths: Mapping[str, int], shares: Mapping[str, int], seed: int, reading: Reading
+        self, lengths: Mapping[str, int], shares: Mapping[str, int], seed: int, reading: DataPosition
     ) -> None:
         self._reading = reading
         self._firsts = dict(zip(lengths, accumulate(lengths.values(), initial=0), strict=False))
@@ -90,7 +90,7 @@ class Mixture:
         return Sample(epoch, self._firsts[node.name] + number)
 
 
-def read_before(position: int, shares: Mapping[str, int], reading: Reading) -> dict[str, int]:
+def read_before(position: int, shares: Mapping[str, int], reading: DataPosition) -> dict[str, int]:
     """How many samples each source has given."""
     counts, open_nodes = (
         dict.fromkeys(shares, 0) | reading.offsets,

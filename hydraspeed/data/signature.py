@@ -50,7 +50,7 @@ def signature_of(batches: Batches, workers: int) -> Signature:
 def describe_sets(
     task: Task, sets: Mapping[str, Dataset], seed: int, split: str, workers: int = 0
 ) -> Described:
-    with task.leaving_no_trace():
+    with task.restoring_state():
         return {
             name: (len(each), signature_of(Batches(task, {"": each}, seed, split), workers))
             for name, each in sets.items()

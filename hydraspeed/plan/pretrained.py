@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hydraspeed.errors import ConfigError
 from hydraspeed.plan.rank_zero import Patch
-from hydraspeed.tasks.hf import head, joined, passes
+from hydraspeed.tasks.hf import head, passes, varlen_attention
 from hydraspeed.tasks.hf.pretrained import Pretrained
 from hydraspeed.tasks.hf_lm import FineTuning
 from hydraspeed.tasks.notices import notices
@@ -48,7 +48,10 @@ def pretrained_patches(task: dict[str, Any], on_gpu: bool) -> list[Patch]:
         )
         return _FullSamples(context or longest)
 
-    sizes = (head._CHUNK_LOGITS, "_CHUNK_LOGITS", head), (joined._GROUPED_TOKENS, "_GROUPED_TOKENS", joined)
+    sizes = (
+        (head._CHUNK_LOGITS, "_CHUNK_LOGITS", head),
+        (varlen_attention._GROUPED_TOKENS, "_GROUPED_TOKENS", varlen_attention),
+    )
     return [
         (Pretrained, "deferred_model", Pretrained.skeleton),
         (Pretrained, "load_model", Pretrained.skeleton),

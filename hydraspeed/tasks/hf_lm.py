@@ -19,7 +19,7 @@ from hydraspeed.tasks.hf.export import (
     save_generation_config,
     save_tokenizer,
 )
-from hydraspeed.tasks.hf.fresh import fresh_model
+from hydraspeed.tasks.hf.init_weights import fresh_model
 from hydraspeed.tasks.hf.layout import Weights
 from hydraspeed.tasks.hf.lora import Adapter, lora_of
 from hydraspeed.tasks.hf.lora_targets import untrained_tokens

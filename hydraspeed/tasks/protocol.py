@@ -14,9 +14,9 @@ from hydraspeed.config.given_task import GivenTask
 from hydraspeed.config.target import build
 from hydraspeed.errors import ConfigError, nearest
 from hydraspeed.tasks.attributes import restored, state_of
+from hydraspeed.tasks.lint import lint
 from hydraspeed.tasks.pooling import Pool, PoolingTask, pooling
 from hydraspeed.tasks.run import Run, as_number
-from hydraspeed.tasks.slips import slips_of
 from hydraspeed.tasks.tensor_files import LazyTensor
 
 _GIVEN_THE_MODEL = ("losses", "metrics", "represent", "predict")
@@ -103,11 +103,11 @@ class Task:
     def represents(self) -> bool:
         return self.couples_samples and self.has("represent")
 
-    def slips(self) -> Iterator[tuple[str, bool]]:
-        return slips_of(self._task, self.name, self.has)
+    def lint(self) -> Iterator[tuple[str, bool]]:
+        return lint(self._task, self.name, self.has)
 
     @contextmanager
-    def leaving_no_trace(self) -> Iterator[None]:
+    def restoring_state(self) -> Iterator[None]:
         """For calls that are only a test, and that the task should not count or remember."""
         run, self.run = self.run, copy.deepcopy(self.run)
         try:

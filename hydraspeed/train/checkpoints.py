@@ -16,7 +16,7 @@ from hydraspeed.launch.rank import Rank
 from hydraspeed.train.rebuilt import Unchanged
 from hydraspeed.train.saved import newest_whole, saved_steps
 from hydraspeed.train.state import TrainerState
-from hydraspeed.train.switches import Switches
+from hydraspeed.train.trainable_state import TrainableState
 from hydraspeed.train.workload import Workload
 
 
@@ -29,7 +29,7 @@ class Checkpoints:
         self._checkpointer = Checkpointer(engine)
         self._run = Path(settings.output_dir)
         self._keep = settings.checkpoint.keep
-        self._switches = Switches(engine.model)
+        self._switches = TrainableState(engine.model)
         self._omits_all_frozen = workload.omits_frozen_weights
         frozen = {name: workload.as_built[name] for name in workload.rebuildable}
         self._unchanged = Unchanged(engine, frozen, settings)

@@ -16,7 +16,6 @@ from hydraspeed.tasks.run import Run
 from hydraspeed.tracking.profile import tracing
 from hydraspeed.tracking.wandb_run import FINISH_TIMEOUT_S
 from hydraspeed.train.checkpoints import Checkpoints
-from hydraspeed.train.course import Course
 from hydraspeed.train.defaults import settled
 from hydraspeed.train.evaluate import Evaluation, evaluating
 from hydraspeed.train.header import describe
@@ -25,6 +24,7 @@ from hydraspeed.train.meter import Meter
 from hydraspeed.train.monitor import Monitor, key_that_needs_validation
 from hydraspeed.train.preflight import NeedsItsGroups, Preflight
 from hydraspeed.train.progress import Progress
+from hydraspeed.train.run_length import RunLength
 from hydraspeed.train.run_sync import Logged, restore_state, stored_state, synchronize
 from hydraspeed.train.saved import saved_steps
 from hydraspeed.train.schedule import rate_factor
@@ -46,7 +46,7 @@ class Training:
         self._progress = Progress(settings, plan.size, workload)
         self._progress.state(0)  # It reads samples, which has to come before any worker is started.
         rank.heartbeat.begin("building the model and broadcasting its weights")
-        self._settings = settings = settled(settings, workload, self._course.steps, rank)
+        self._settings = settings = settled(settings, workload, self._run_length.steps, rank)
         self._engine = engine = workload.build_engine(settings)
         assert engine.optimizer is not None
         self._optimizer = engine.optimizer
@@ -76,7 +76,7 @@ class Training:
             is_a_chat = self._workload.provenance.get("has_conversations")
             if is_a_chat and self._workload.task.starts_pretrained and not engine.steps:
                 self._show_a_sample("Sample, before training")
-        with open_log(self._settings, self._course.steps, rank, group) as log:
+        with open_log(self._settings, self._run_length.steps, rank, group) as log:
             self._run_steps(log)
             if self._is_done:
                 self._require_updates()
@@ -91,8 +91,8 @@ class Training:
         return signal
 
     @property
-    def _course(self) -> Course:
-        return self._progress.course
+    def _run_length(self) -> RunLength:
+        return self._progress.run_length
 
     @property
     def _ended_by(self) -> str | None:
@@ -104,7 +104,7 @@ class Training:
 
     @property
     def _is_done(self) -> bool:
-        return self._ended_by is not None or self._engine.steps >= self._course.steps
+        return self._ended_by is not None or self._engine.steps >= self._run_length.steps
 
     def _begin(self) -> None:
         if (state := self._checkpoints.load_newest()) is not None:
@@ -118,12 +118,12 @@ class Training:
         self._checkpoints.tidy()
         if mixture := self._progress.mixture():
             self._rank.events.emit("facts", rows=[["Mixture", mixture]])
-        if not self._is_done and self._settings.schedule.warmup_steps > self._course.steps:
+        if not self._is_done and self._settings.schedule.warmup_steps > self._run_length.steps:
             self._rank.events.warn("This run ends before schedule.warmup_steps, and never reaches optim.lr.")
-        self._run.steps, self._workload.task.run = self._course.steps, self._run
+        self._run.steps, self._workload.task.run = self._run_length.steps, self._run
         self._run.step, self._run.epoch = (
             self._engine.steps + 1,
-            self._course.epoch_of(self._engine.steps + 1),
+            self._run_length.epoch_of(self._engine.steps + 1),
         )
 
     def _state(self) -> TrainerState:
@@ -158,7 +158,7 @@ class Training:
             key = f"trainer.{'tokens' if trainer.tokens else 'epochs' if trainer.epochs else 'steps'}"
             raise ConfigError(
                 f"init.load=all goes on after step {self._engine.steps}, and {key} ends the run at step "
-                f"{self._course.steps}. It counts from the earlier run's start, so raise it."
+                f"{self._run_length.steps}. It counts from the earlier run's start, so raise it."
             )
 
     def _resume_monitor(self, then: Monitor) -> None:
@@ -179,9 +179,9 @@ class Training:
         settings, engine, rank = self._settings, self._engine, self._rank
         trainer, checkpoints = settings.trainer, self._checkpoints
         # The data's position, the rate and the random state all follow from the step.
-        steps = range(engine.steps + 1, 1 if self._is_done else self._course.steps + 1)
+        steps = range(engine.steps + 1, 1 if self._is_done else self._run_length.steps + 1)
         order = self._progress.order()
-        cost = self._workload.training.dealing_cost(settings.batch.balance)
+        cost = self._workload.training.balancing_cost(settings.batch.balance)
         requests = (training_requests(order, self._plan, rank.world.rank, step, cost=cost) for step in steps)
         batches = Prefetcher(self._workload.training.load(requests, settings.data.workers, engine.device))
         # Only now may W&B start: a worker that is forked while it does would hold its pipes open, and block it.
@@ -219,7 +219,7 @@ class Training:
         settings, rank, meter = self._settings, self._rank, self._meter
         for group, peak in zip(self._optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * rate_factor(settings.schedule, step, self._run.steps)
-        self._run.step, self._run.epoch = step, self._course.epoch_of(step)
+        self._run.step, self._run.epoch = step, self._run_length.epoch_of(step)
         with meter.step(step, logged):
             with meter.phase("data"):
                 micro_batches = batches.take()
@@ -291,7 +291,7 @@ class Training:
             "done" if self._is_done else "stopped",
             self._monitor,
             steps=self._engine.steps,
-            epochs=self._course.epochs_after(self._engine.steps),
+            epochs=self._run_length.epochs_after(self._engine.steps),
             planned_tokens=self._settings.trainer.tokens,
             ended_by=self._ended_by,
             validations_since_best=self._monitor.validations_since_best,

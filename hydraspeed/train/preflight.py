@@ -16,7 +16,7 @@ from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import ConfigError, suggest
 from hydraspeed.launch.rank import Rank
 from hydraspeed.train.evaluate import Evaluation
-from hydraspeed.train.probes import leaving_no_trace
+from hydraspeed.train.probes import restoring_state
 from hydraspeed.train.split_check import SplitCheck
 from hydraspeed.train.split_rules import enforce, refusal
 from hydraspeed.train.workload import Workload
@@ -44,10 +44,10 @@ class Preflight:
             raise ConfigError(
                 f"{key_that_needs_validation} needs validation, and this run has no samples for it."
             )
-        for slip, changes_the_result in self._task.slips():
+        for mistake, changes_the_result in self._task.lint():
             if changes_the_result and self._workload.stored_pass_size is None:
-                raise ConfigError(slip)
-            self._rank.events.warn(slip)
+                raise ConfigError(mistake)
+            self._rank.events.warn(mistake)
         self._check_the_split()
         if warning := self._in_eval_mode():
             self._rank.events.warn(warning)
@@ -83,7 +83,7 @@ class Preflight:
         enforce(findings, plan, workload, self._rank.events.warn)
 
     def _without_trace(self) -> AbstractContextManager[None]:
-        return leaving_no_trace(self._workload, self._engine)
+        return restoring_state(self._workload, self._engine)
 
     def _tolerating(self, is_harmless: Callable[[Exception], bool]) -> AbstractContextManager[None]:
         return suppress_if_on_all(self._rank.world, is_harmless, self._rank.heartbeat.beat)

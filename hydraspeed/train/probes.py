@@ -77,8 +77,8 @@ class Probe:
 
 
 @contextmanager
-def leaving_no_trace(workload: Workload, engine: Engine) -> Iterator[None]:
-    with workload.task.leaving_no_trace(), Rewind(engine.model), workload.notices.listening():
+def restoring_state(workload: Workload, engine: Engine) -> Iterator[None]:
+    with workload.task.restoring_state(), Rewind(engine.model), workload.notices.listening():
         yield
 
 
@@ -118,7 +118,7 @@ class Prober:
             suppress_if_on_all(
                 world, lambda error: not isinstance(error, ConfigError | TrainingError), self._beat
             ),
-            leaving_no_trace(workload, self._engine),
+            restoring_state(workload, self._engine),
         ):
             if round.is_late:
                 workload.task.run.step = workload.task.run.steps

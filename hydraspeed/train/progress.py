@@ -4,10 +4,10 @@ from dataclasses import asdict, replace
 from fractions import Fraction
 
 from hydraspeed.config.schema import Settings
-from hydraspeed.data.mixture import Mixture, Reading, read_before, shares_of
+from hydraspeed.data.mixture import DataPosition, Mixture, read_before, shares_of
 from hydraspeed.data.signature import Described, changes_in
 from hydraspeed.errors import ConfigError
-from hydraspeed.train.course import Course
+from hydraspeed.train.run_length import RunLength
 from hydraspeed.train.state import TrainerState
 from hydraspeed.train.workload import Workload
 
@@ -18,8 +18,8 @@ class Progress:
     def __init__(self, settings: Settings, batch_size: int, workload: Workload) -> None:
         self._workload, self._seed, self._batch_size = workload, settings.seed, batch_size
         self._shares = shares_of(workload.lengths, settings.data.weights)
-        self._reading = Reading()
-        self.course = Course(settings.trainer, batch_size, workload.training.length)
+        self._reading = DataPosition()
+        self.run_length = RunLength(settings.trainer, batch_size, workload.training.length)
         # The sum of sample_cost so far; None if it is not known.
         self.tokens: float | None = 0 if workload.training.costs.are_known else None
         if settings.trainer.tokens is not None:
@@ -27,11 +27,11 @@ class Progress:
                 raise ConfigError(
                     "trainer.tokens needs a sample_cost(index) above 0 on the training data, which has none."
                 )
-            self.course = replace(self.course, mean_cost=mean)
+            self.run_length = replace(self.run_length, mean_cost=mean)
 
     @property
     def _held_out(self) -> Described | None:
-        return self._workload.held_out if self.course.trainer.eval_samples != 0 else None
+        return self._workload.held_out if self.run_length.trainer.eval_samples != 0 else None
 
     def order(self) -> Mixture:
         return Mixture(self._workload.lengths, self._shares, self._seed, self._reading)
@@ -42,7 +42,7 @@ class Progress:
 
     def metrics(self, step: int) -> dict[str, float]:
         tokens = {} if self.tokens is None else {"train/tokens": self.tokens}
-        return {"train/epoch": self.course.epochs_after(step), **tokens}
+        return {"train/epoch": self.run_length.epochs_after(step), **tokens}
 
     def state(self, step: int) -> TrainerState:
         return TrainerState(
@@ -50,9 +50,9 @@ class Progress:
             held_out=self._held_out,
             shares=self._shares,
             reading=asdict(self._reading),
-            samples_read=self.course.samples_after(step),
+            samples_read=self.run_length.samples_after(step),
             tokens=self.tokens,
-            tokens_origin=str(self.course.tokens_origin),
+            tokens_origin=str(self.run_length.tokens_origin),
         )
 
     def resume(self, state: TrainerState, step: int) -> None:
@@ -62,18 +62,18 @@ class Progress:
             changes += changes_in(state.held_out, self._held_out, "val").values()
         if change := next(iter(changes), None):
             raise ConfigError(f"task: {change}. Restore the data, or choose a new output_dir.")
-        self._go_on(Reading(**state.reading), state, step)
-        self.course = replace(self.course, tokens_origin=Fraction(state.tokens_origin))
+        self._go_on(DataPosition(**state.reading), state, step)
+        self.run_length = replace(self.run_length, tokens_origin=Fraction(state.tokens_origin))
 
     def take_over(self, state: TrainerState, step: int) -> list[str]:
         """Each source goes on where the other run has left it. Returns those that are read from their start."""
         changed = self._workload.changes_in_data(state)
         new = [name for name in self._workload.lengths if name in changed]
         position = state.samples_read or step * self._batch_size
-        then, shares = Reading(**state.reading), state.shares
+        then, shares = DataPosition(**state.reading), state.shares
         reading = replace(then, origin=position - step * self._batch_size)
         if len(new) == len(self._workload.lengths):
-            reading = Reading(origin=-step * self._batch_size)
+            reading = DataPosition(origin=-step * self._batch_size)
         elif changed or shares != self._shares:
             read = read_before(position - then.origin, shares, then)
             reading = replace(
@@ -84,8 +84,9 @@ class Progress:
         self._go_on(reading, state, step)
         if self.tokens is not None:
             # The tokens so far count, whatever batches and data they came from.
-            self.course = replace(
-                self.course, tokens_origin=Fraction(self.tokens) - step * self._batch_size * self._mean_cost()
+            self.run_length = replace(
+                self.run_length,
+                tokens_origin=Fraction(self.tokens) - step * self._batch_size * self._mean_cost(),
             )
         return new
 
@@ -94,7 +95,7 @@ class Progress:
         if "" in self._shares:
             return None
         read, total = (
-            read_before(self.course.steps * self._batch_size, self._shares, self._reading),
+            read_before(self.run_length.steps * self._batch_size, self._shares, self._reading),
             sum(self._shares.values()),
         )
         return "\n".join(
@@ -103,8 +104,8 @@ class Progress:
             for name, length in self._workload.lengths.items()
         )
 
-    def _go_on(self, reading: Reading, state: TrainerState, step: int) -> None:
-        self._reading, self.course = reading, replace(self.course, origin=reading.origin)
+    def _go_on(self, reading: DataPosition, state: TrainerState, step: int) -> None:
+        self._reading, self.run_length = reading, replace(self.run_length, origin=reading.origin)
         if self.tokens is not None:
             estimate = state.tokens is None  # They were not counted then.
             self.tokens = round(step * self._batch_size * self._mean_cost()) if estimate else state.tokens

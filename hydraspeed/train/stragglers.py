@@ -25,7 +25,7 @@ class Stragglers:
             return None
         *others, slowest = sorted(unnamed, key=work_s.__getitem__)
         usual_s = median(work_s[rank] for rank in others)
-        # A rank that was dealt more samples may take longer.
+        # A rank that has more samples may take longer.
         due_s = usual_s * max(1.0, samples[slowest] / max(1.0, median(samples[rank] for rank in others)))
         is_slow = work_s[slowest] > max(_SLOWER_BY * due_s, due_s + _AT_LEAST_S)
         score = self._scores.get(slowest, 0) + 1

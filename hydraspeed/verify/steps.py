@@ -20,7 +20,7 @@ from hydraspeed.tasks.run import Run
 from hydraspeed.train.progress import Progress
 from hydraspeed.train.run_sync import synchronize
 from hydraspeed.train.step import Stepper
-from hydraspeed.train.switches import Switches
+from hydraspeed.train.trainable_state import TrainableState
 from hydraspeed.train.warm_start import warm_start
 from hydraspeed.train.workload import Workload
 from hydraspeed.verify.compare import Difference, compare_gradients, compare_updates, tolerance_of
@@ -62,7 +62,7 @@ class Comparison:
                     settings.init.model_copy(update={"load": "weights"}), self._workload, engine, self._rank
                 )
             reference = Reference(settings, self._plain) if world.rank == 0 else None
-            switches, task.run = Switches(engine.model), Run(steps=self._progress.course.steps)
+            switches, task.run = TrainableState(engine.model), Run(steps=self._progress.run_length.steps)
             stepper, findings = Stepper(task, engine, world, settings), list[Finding]()
             while len(findings) < STEPS and not any(each.difference.is_mismatch for each in findings):
                 if engine.steps == _MOST_ATTEMPTS:
@@ -71,7 +71,7 @@ class Comparison:
                     )
                 changes = switches.changes()
                 if reference is not None:
-                    Switches(reference.model).apply(changes)
+                    TrainableState(reference.model).apply(changes)
                 findings += filter(None, [self._step(engine, stepper, reference)])
             return max(
                 findings,
@@ -86,7 +86,7 @@ class Comparison:
     def _step(self, engine: Engine, stepper: Stepper, reference: Reference | None) -> Finding | None:
         task, step, gradients = self._workload.task, engine.steps + 1, Tensors()
         self._rank.heartbeat.begin(f"verifying step {step}")
-        task.run.step, task.run.epoch = step, self._progress.course.epoch_of(step)
+        task.run.step, task.run.epoch = step, self._progress.run_length.epoch_of(step)
         run, before = copy.deepcopy(task.run), _weights(engine)
         buffers = {name: each.detach().cpu().clone() for name, each in engine.model.named_buffers()}
         [own] = self._split(self._workload, self._plan, step, [self._world.rank])
@@ -109,7 +109,7 @@ class Comparison:
     def _check_gradients(self, reference: Reference, found: Tensors, step: int) -> Finding:
         plan, precision = self._plan, self._settings.precision
         one_rank = plan_batch(plan.size, None, None, 1, plan.group)
-        split = self._split(self._plain, one_rank, step, [0], dealt=False)
+        split = self._split(self._plain, one_rank, step, [0], balanced=False)
         whole, tolerance = reference.run(split, step), tolerance_of(self._settings, plan.ranks)
         # Noise that a task draws itself depends on the split, so then the reference takes the same split and draws.
         is_random = compare_gradients(
@@ -152,9 +152,9 @@ class Comparison:
         )
 
     def _split(
-        self, workload: Workload, plan: BatchPlan, step: int, ranks: Iterable[int], dealt: bool = True
+        self, workload: Workload, plan: BatchPlan, step: int, ranks: Iterable[int], balanced: bool = True
     ) -> Split:
-        cost = workload.training.dealing_cost(self._settings.batch.balance and dealt)
+        cost = workload.training.balancing_cost(self._settings.batch.balance and balanced)
         return [
             workload.training[training_requests(self._order, plan, rank, step, cost=cost)] for rank in ranks
         ]

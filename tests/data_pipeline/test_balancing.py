@@ -1,4 +1,4 @@
-"""Samples that are dealt by cost: the same step, in shares of equal work."""
+"""Samples that are balanced by cost: the same step, in shares of equal work."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hydraspeed.config.batch import balanced_part, plan_batch
-from hydraspeed.data.balancing import deal
+from hydraspeed.data.balancing import balance_by_length
 from hydraspeed.data.batches import training_requests
 from hydraspeed.data.order import Order
 from tests.commands import metrics, on, summary, trials, weights
@@ -17,19 +17,19 @@ COSTS = st.lists(st.integers(0, 2000), min_size=8, max_size=60)
 
 @given(COSTS, st.integers(1, 8))
 def test_shares_differ_by_less_than_one_sample(costs, ranks):
-    dealt = deal(costs, ranks)
+    balanced = balance_by_length(costs, ranks)
     shares = [
-        [costs[dealt[each]] for each in balanced_part(range(len(costs)), ranks, rank)]
+        [costs[balanced[each]] for each in balanced_part(range(len(costs)), ranks, rank)]
         for rank in range(ranks)
     ]
-    assert sorted(dealt) == list(range(len(costs)))
+    assert sorted(balanced) == list(range(len(costs)))
     assert all(share == sorted(share, reverse=True) for share in shares)
     assert max(map(sum, shares)) - min(map(sum, shares)) <= max(costs)
 
 
 def test_a_split_that_taking_turns_would_miss():
     costs = [8, 7, 6, 5, 4, 0]
-    assert sum(costs[each] for each in deal(costs, 2)[:3]) == 15
+    assert sum(costs[each] for each in balance_by_length(costs, 2)[:3]) == 15
 
 
 @given(COSTS, st.integers(1, 4), st.integers(1, 9), st.integers(4, 70), st.integers(1, 5))

@@ -10,10 +10,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hydraspeed.data.mixture import Mixture, DataPosition, read_before, shares_of
+from hydraspeed.data import order
+from hydraspeed.data.mixture import DataPosition, Mixture, read_before, shares_of
 from hydraspeed.engine.checkpoint.reader import Checkpoint
 from hydraspeed.errors import ConfigError
-from hydraspeed.data import order
 from hydraspeed.train.state import TrainerState
 from tests.commands import ROOT, metrics, on, summary, weights
 from tests.experiments import Classifier, command

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from hydraspeed import ownership
 from hydraspeed.comm.world import World
-from hydraspeed.disk import comes_true, exists_now
+from hydraspeed.disk import exists_now, wait_until
 from hydraspeed.engine.checkpoint.format import VALUES, fingerprint
 from hydraspeed.engine.checkpoint.parts import Index, Part, PartSavePlanner
 from hydraspeed.engine.checkpoint.shared_folder import require_shared
@@ -84,7 +84,7 @@ class Saver:
         first = self._world.rank == 0
         try:
             partial = self._together(lambda: _begin(folder, mark_latest) if first else None)[0]
-            self._together(lambda: comes_true(lambda: exists_now(partial)))
+            self._together(lambda: wait_until(lambda: exists_now(partial)))
             writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
             planner = PartSavePlanner()
             dcp.save(

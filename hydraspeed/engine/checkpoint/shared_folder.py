@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hydraspeed.comm.world import World
-from hydraspeed.disk import comes_true, exists_now
+from hydraspeed.disk import exists_now, wait_until
 from hydraspeed.errors import ConfigError
 
 
@@ -38,7 +38,7 @@ def _is_on_the_server(folder: Path) -> bool:
     except FileNotFoundError:
         above = folder.parent
         return (
-            _is_on_the_server(above) and comes_true(lambda: exists_now(above)) and _is_on_the_server(folder)
+            _is_on_the_server(above) and wait_until(lambda: exists_now(above)) and _is_on_the_server(folder)
         )
     except OSError:
         return exists_now(folder)
@@ -52,4 +52,4 @@ def await_same_files(folder: Path, world: World) -> None:
         return
     own = [path.name for path in folder.iterdir()] if exists_now(folder) and folder.is_dir() else []
     names = set().union(*world.all_gather_object(own))
-    comes_true(lambda: all(exists_now(folder / name) for name in names))
+    wait_until(lambda: all(exists_now(folder / name) for name in names))

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hydraspeed.config.launch import SlurmSettings
-from hydraspeed.disk import LATE_FILE_S, comes_true
+from hydraspeed.disk import LATE_FILE_S, wait_until
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.job import Job
 from hydraspeed.launch.launcher import Launcher
@@ -124,7 +124,7 @@ class Slurm(Launcher):
         return None
 
     def _pause(self, seconds: float, known: Outcome | None, stop: StopRequest) -> None:
-        comes_true(lambda: stop.signal or self._files.read_outcome() != known, seconds)
+        wait_until(lambda: stop.signal or self._files.read_outcome() != known, seconds)
 
     def _cancel_all(self, stop: StopRequest) -> bool:
         """Has running jobs save, and waits for their end. False if SLURM does not confirm it."""
@@ -161,7 +161,7 @@ class Slurm(Launcher):
         if stop.signal or all_there():
             return True
         self._say(f"SLURM job {self._id} has ended. Waiting for its files to show on this host.")
-        comes_true(lambda: stop.signal or all_there(), LATE_FILE_S - self._submission.ended_for_s(self._id))
+        wait_until(lambda: stop.signal or all_there(), LATE_FILE_S - self._submission.ended_for_s(self._id))
         return bool(stop.signal) or all_there() or status not in (0, REPORTED_FAILURE) or not job.check()
 
     def _explain(self, job: Job, state: State, reported: Outcome | None, stop: StopRequest) -> Outcome:

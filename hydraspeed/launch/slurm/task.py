@@ -9,7 +9,7 @@ import submitit
 from hydraspeed.comm.network import own_addresses
 from hydraspeed.config import secrets
 from hydraspeed.config.launch import SlurmSettings
-from hydraspeed.disk import comes_true, exists_now
+from hydraspeed.disk import exists_now, wait_until
 from hydraspeed.files import read_json, write_json
 from hydraspeed.launch.environment import environment
 from hydraspeed.launch.fork_server import lifetime, server_for
@@ -80,7 +80,7 @@ def _supervise(job: Job, settings: SlurmSettings, files: JobFiles, stop: StopReq
         store = serve_store(alone=settings.nodes == 1)
         write_json(address, {"port": store.port, "addresses": list(own_addresses())})
     else:
-        comes_true(lambda: stop.signal or exists_now(address), settings.timeout_s + STARTING_S)
+        wait_until(lambda: stop.signal or exists_now(address), settings.timeout_s + STARTING_S)
         if not (found := read_json(address)):
             raise NodeLost(
                 f"The first node never wrote {address}. Is the output folder on a shared file system?"

@@ -12,9 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 from hydraspeed.errors import TrainingError
 from hydraspeed.tasks.hf.chat import token_ids
 from hydraspeed.tasks.hf.head import cross_entropy_sum
-from hydraspeed.tasks.hf.joined import NAME, Row, joining
 from hydraspeed.tasks.hf.long_rope import long_tokens, scaled_apart
 from hydraspeed.tasks.hf.router import Routing, require_known_loss, top_k_of
+from hydraspeed.tasks.hf.varlen_attention import NAME, Row, joining
 from hydraspeed.tasks.lm import PADDING
 from hydraspeed.tasks.notices import notices
 from hydraspeed.tasks.pooling import current_pool

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hydraspeed.train.course import Course
 from hydraspeed.train.monitor import Monitor
+from hydraspeed.train.run_length import RunLength
 from hydraspeed.train.saved import saved_steps
 from tests.commands import assert_same_run, here, metrics, on, run, summary, weights
 from tests.covering import in_full
@@ -26,13 +26,13 @@ WATCHED = [
 
 @given(st.integers(1, 5000), st.integers(1, 10**9), st.integers(1, 4096), st.integers(-99, 0))
 def test_epochs_are_rounded_up_to_a_whole_step(hundredths, length, size, origin):
-    course = Course(SimpleNamespace(epochs=hundredths / 100, tokens=None), size, length, origin)
+    run_length = RunLength(SimpleNamespace(epochs=hundredths / 100, tokens=None), size, length, origin)
     assert (
-        100 * course.samples_after(course.steps - 1)
+        100 * run_length.samples_after(run_length.steps - 1)
         < hundredths * length
-        <= 100 * course.samples_after(course.steps)
+        <= 100 * run_length.samples_after(run_length.steps)
     )
-    assert course.epochs_after(course.steps) >= hundredths / 100
+    assert run_length.epochs_after(run_length.steps) >= hundredths / 100
 
 
 @given(st.lists(st.sampled_from([0.0, 1.0, 2.0, math.nan, math.inf, -math.inf])), st.sampled_from([min, max]))

@@ -19,11 +19,11 @@ _OPTIONAL = (
 )
 
 
-def slips_of(task: object, title: str, has: Callable[[str], bool]) -> Iterator[tuple[str, bool]]:
+def lint(task: object, title: str, has: Callable[[str], bool]) -> Iterator[tuple[str, bool]]:
     """Each one's message, and whether another model is trained for it."""
     owner = type(task)
     missing = [name for name in _OPTIONAL if not hasattr(task, name)]
-    # Its own code uses what is a helper, and no slip.
+    # Its own code uses what is a helper, and no mistake.
     used = {word for kind in owner.__mro__ for each in vars(kind).values() for word in _names_used_by(each)}
     for name in dir(owner):
         is_known = name in _OPTIONAL or name.startswith("_") or name in used

@@ -7,7 +7,7 @@ from torch import nn
 Changes = dict[str, dict[str, bool]]
 
 
-class Switches:
+class TrainableState:
     """Only the changes since the model was built are kept, so that a change to the task's code still counts."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -8,7 +8,7 @@ from hydraspeed.config.schema import TrainerSettings
 
 
 @dataclass(frozen=True)
-class Course:
+class RunLength:
     trainer: TrainerSettings
     batch_size: int
     dataset_length: int
