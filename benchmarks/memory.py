@@ -13,7 +13,7 @@ import torch.distributed.tensor
 
 from benchmarks import contenders, harness
 from benchmarks.wire_bytes import kernel_bytes
-from hydraspeed.engine.model.watched import WatchedParameter
+from hydraspeed.engine.implicit.watched import WatchedParameter
 from hydraspeed.tracking import memory
 
 RANKS, GAS = 4, 3

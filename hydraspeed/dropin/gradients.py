@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hydraspeed.comm.world import Flags
-from hydraspeed.dropin.stand_in import StandIn, Use
+from hydraspeed.dropin.lazy_grad import StandIn, Use
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.model.half_weights import gradient_type
 from hydraspeed.engine.parameters import Entry

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from hydraspeed.comm.world import World
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.model.hooks import Hooks
+from hydraspeed.engine.optim.optimizer import ShardedOptimizer
 from hydraspeed.engine.optim.probe import is_elementwise
-from hydraspeed.engine.optim.sharded import ShardedOptimizer
 from hydraspeed.errors import ConfigError, TrainingError
 
 # Marks a state dict that has one rank's shards. In its groups too, since a plain optimizer keeps only those.

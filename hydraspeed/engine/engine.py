@@ -16,20 +16,20 @@ from hydraspeed.comm.exchange import AsyncExchange, Wait
 from hydraspeed.comm.world import Flags, World
 from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.average import MovingAverage
-from hydraspeed.engine.consistency import StepCheck, is_check_due, require_same_start
-from hydraspeed.engine.foreign import ForeignPasses
+from hydraspeed.engine.implicit.consistency import StepCheck, is_check_due, require_same_start
+from hydraspeed.engine.implicit.external_backward import ForeignPasses
+from hydraspeed.engine.implicit.gradient_hooks import check_hooks
+from hydraspeed.engine.implicit.stale_views import StaleViews
+from hydraspeed.engine.implicit.wide_edits import WideEdits
 from hydraspeed.engine.model import half_weights
-from hydraspeed.engine.model.gates import Gates
-from hydraspeed.engine.model.gradient_hooks import check_hooks
 from hydraspeed.engine.model.hooks import Hooks
 from hydraspeed.engine.model.placement import prepare
-from hydraspeed.engine.model.stale_views import StaleViews
-from hydraspeed.engine.model.wide_edits import WideEdits
 from hydraspeed.engine.optim.loss_scale import LossScale
-from hydraspeed.engine.optim.sharded import ShardedOptimizer
+from hydraspeed.engine.optim.optimizer import ShardedOptimizer
 from hydraspeed.engine.optim.spikes import Spikes
+from hydraspeed.engine.parallel.param_sync import Gates
+from hydraspeed.engine.parallel.strategies import Reducers
 from hydraspeed.engine.parameters import Entry, ParameterTable
-from hydraspeed.engine.zero.reducers import Reducers
 from hydraspeed.errors import TrainingError
 
 T = TypeVar("T")

@@ -20,8 +20,9 @@ from hydraspeed.comm import algorithms, buffers, codec, exchange
 from hydraspeed.comm.transport import Transport
 from hydraspeed.comm.world import World
 from hydraspeed.engine.model import half_weights
-from hydraspeed.engine.optim import norm, probe, sharded
-from hydraspeed.engine.zero.fsdp import lockstep
+from hydraspeed.engine.optim import norm, probe
+from hydraspeed.engine.optim import optimizer as sharded
+from hydraspeed.engine.parallel.fsdp import lockstep
 from hydraspeed.plan.fakes import is_fake, moved
 from hydraspeed.plan.forecast import Cluster
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from hydraspeed.engine.zero.fsdp import lockstep, whole_access
+from hydraspeed.engine.parallel.fsdp import lockstep, whole_access
 from hydraspeed.errors import TrainingError
 from tests.engine.cases import MODES, Block, Deep, Loop, case
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hydraspeed.engine.zero.fsdp.lockstep import lockstep_of
+from hydraspeed.engine.parallel.fsdp.lockstep import lockstep_of
 from hydraspeed.errors import TrainingError
 from tests.engine.cases import Block, Deep, Loop, case
 

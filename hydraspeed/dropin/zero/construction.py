@@ -23,9 +23,9 @@ from hydraspeed.config.batch import ceil_div
 from hydraspeed.dropin.config import ConfigSource, read_config
 from hydraspeed.dropin.distributed import init_distributed
 from hydraspeed.dropin.zero.marks import mark
-from hydraspeed.engine.model.gates import view_count
+from hydraspeed.engine.implicit.operations import describes, name_of
 from hydraspeed.engine.model.half_weights import HALF_TYPES
-from hydraspeed.engine.model.operations import describes, name_of
+from hydraspeed.engine.parallel.param_sync import view_count
 from hydraspeed.errors import ConfigError, TrainingError
 
 # Smaller ones save too little memory to be worth a collective for each use.

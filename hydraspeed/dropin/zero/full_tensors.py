@@ -5,8 +5,8 @@ from torch import Tensor
 
 from hydraspeed.dropin.zero.marks import owner_of
 from hydraspeed.engine.engine import Engine
+from hydraspeed.engine.parallel.fsdp.unit import local_values
 from hydraspeed.engine.parameters import Entry
-from hydraspeed.engine.zero.fsdp.unit import local_values
 from hydraspeed.errors import ConfigError
 
 

@@ -19,7 +19,7 @@ from hydraspeed.engine.checkpoint.parts import Part
 from hydraspeed.engine.checkpoint.reader import Checkpoint
 from hydraspeed.engine.checkpoint.trees import merge, put_together, take_apart
 from hydraspeed.engine.engine import Engine
-from hydraspeed.engine.optim.sharded import ShardedOptimizer
+from hydraspeed.engine.optim.optimizer import ShardedOptimizer
 from hydraspeed.engine.parameters import Entry, Master
 from hydraspeed.errors import ConfigError
 

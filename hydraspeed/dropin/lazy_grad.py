@@ -1,0 +1,93 @@
+"""A tensor in a gradient's place, which tells its owner how it is about to be used."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from hydraspeed.engine.implicit.operations import describes, name_of, writes
+from hydraspeed.engine.parameters import Entry
+
+
+class Use(Enum):
+    # These commute with averaging, so a rank may apply them to its own part.
+    SCALE = auto()
+    SCALED_COPY = auto()
+    INDEX = auto()
+    READ = auto()
+    # How torch.nn.utils.clip_grad_norm_ begins.
+    NORM = auto()
+    WRITE = auto()
+
+
+class StandIn(Tensor):
+    before_use: Callable[["StandIn", Use], bool]
+    entry: Entry
+    # What it covers, and that tensor's version. After the first use, the mean.
+    covered: Tensor | None
+    seen_version: int
+
+    @classmethod
+    def of(cls, entry: Entry, covered: Tensor | None, values: Tensor, before_use: Any) -> "StandIn":
+        """`before_use` returns whether the use is to act on this rank's own part."""
+        stand_in = values.as_subclass(cls)
+        stand_in.before_use, stand_in.entry, stand_in.covered = before_use, entry, covered
+        stand_in.seen_version = 0 if covered is None else covered._version
+        return stand_in
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if name_of(func) in ("data.__get__", "detach", "detach_"):
+            return args[0]
+        first, *others = stand_ins = [
+            each for each in tree_leaves((args, kwargs)) if isinstance(each, StandIn)
+        ]
+        if describes(func):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(first if first.covered is None else first.covered, *args[1:], **kwargs)
+        use = _use_of(func, args, kwargs, is_alone=not others)
+        targets = {id(each) for each in tree_leaves((args[:1], kwargs.get("out")))}
+        for stand_in in stand_ins:
+            is_local = stand_in.before_use(
+                stand_in, Use.READ if use is Use.WRITE and id(stand_in) not in targets else use
+            )
+        args, kwargs = tree_map_only(StandIn, StandIn._values, (args, kwargs))
+        result = func(*args, **kwargs)
+        if not is_local:
+            return result
+        if use is Use.SCALE and first.covered is not None:
+            first.seen_version = first.covered._version
+        # What comes of a rank's own part is one too, and is watched likewise.
+        return (
+            StandIn.of(first.entry, result, result, first.before_use)
+            if use in (Use.SCALED_COPY, Use.INDEX)
+            else result
+        )
+
+    def _values(self) -> Tensor:
+        if self.covered is not None:
+            return self.covered
+        # No rank has used the parameter, so what is written here is rightly lost.
+        return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+
+
+def _use_of(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], is_alone: bool) -> Use:
+    name = name_of(func).strip("_")
+    is_linear = is_alone and isinstance(args[0], StandIn) and not kwargs
+    if writes(func, kwargs):
+        return Use.SCALE if is_linear and name in ("mul", "imul", "div", "itruediv", "zero") else Use.WRITE
+    if is_linear and name in ("mul", "rmul", "div", "truediv"):
+        return Use.SCALED_COPY
+    if (
+        is_linear
+        and name == "getitem"
+        and not any(isinstance(each, Tensor | list) for each in (*tree_leaves(args[1]), args[1]))
+    ):
+        return Use.INDEX
+    return Use.NORM if name in ("linalg_vector_norm", "foreach_norm") else Use.READ

@@ -1,0 +1,24 @@
+"""Sparse gradients: the parameters stay replicated at every stage, and only the touched rows travel."""
+
+from collections.abc import Sequence
+
+from hydraspeed.comm.exchange import AsyncExchange
+from hydraspeed.comm.sparse import average_sparse
+from hydraspeed.comm.world import Flags
+from hydraspeed.engine.parallel.strategy import Reducer
+from hydraspeed.engine.parameters import Entry
+
+
+class SparseRowReducer(Reducer):
+    def __init__(self, entries: Sequence[Entry], exchange: AsyncExchange) -> None:
+        super().__init__(entries)
+        self._exchange = exchange
+
+    def finish_sending(self) -> Flags:
+        return {"used": [parameter.grad is not None for parameter in self.parameters]}
+
+    def assign_grads(self, agreed: Flags) -> None:
+        for entry, used in zip(self.entries, agreed["used"], strict=True):
+            entry.used = bool(used)
+            if used:
+                entry.parameter.grad = average_sparse(entry.parameter, self._exchange)
