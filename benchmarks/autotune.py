@@ -21,7 +21,7 @@ if not __package__:
 import hydra
 
 from benchmarks import contenders, harness
-from benchmarks.release import RELEASE, check_out_release
+from benchmarks.release import check_out_release
 from benchmarks.tasks import Knee
 from hydraspeed.autotune.candidates import balanced_candidates
 from hydraspeed.cli.arguments import CONF
@@ -38,6 +38,7 @@ from hydraspeed.tracking.events import Events
 from hydraspeed.train.step import Stepper
 from hydraspeed.train.workload import Workload
 
+RELEASE = "81a32c3"
 OWN_CONF = Path(__file__).parent / "conf"
 # Each task with its global batch, on two ranks.
 TASKS = {"lm": 32, "word2vec": 128, "crowded": 1024}
@@ -189,7 +190,7 @@ def knees(scratch: Path) -> None:
 
 def memory(scratch: Path) -> None:
     # The working directory comes first on Python's path, so there the command is the release's.
-    if not check_out_release(released := scratch / "release"):
+    if not check_out_release(released := scratch / "release", RELEASE):
         harness.say(f"Skipped: this is not a git clone that has the commit {RELEASE}.")
         return
     for name, (size, limit_mb) in TOO_LARGE.items():

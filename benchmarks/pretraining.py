@@ -22,8 +22,10 @@ import torch
 from benchmarks import harness
 from benchmarks.chat_memory import peak_mb, save_model, size_mb
 from benchmarks.recipe import TEXT
-from benchmarks.release import RELEASE, check_out_release
+from benchmarks.release import check_out_release
 from hydraspeed.tasks.hf_lm import FineTuning
+
+RELEASE = "81a32c3"
 
 
 def train(folder: Path, *words: str, package: Path = harness.ROOT) -> tuple[float, list[dict[str, Any]]]:
@@ -99,7 +101,7 @@ def write_documents(path: Path, count: int) -> Path:
 
 def packing(scratch: Path) -> None:
     harness.say(f"Short documents at a context of 512: real tokens a second against {RELEASE}")
-    if not check_out_release(release := scratch / "release"):
+    if not check_out_release(release := scratch / "release", RELEASE):
         harness.say(f"Skipped: this is not a git clone that has the commit {RELEASE}.")
         return
     model, data = save_model(scratch / "model", 128, 4), write_documents(scratch / "data.jsonl", 20_000)

@@ -1,9 +1,10 @@
 """Step time against the last release, and with offloading against without, on two ranks in interleaved rounds.
 
-python -m benchmarks.release
+[AGAINST=COMMIT] python -m benchmarks.release [CASE ...]
 """
 
 import io
+import os
 import re
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from benchmarks import harness
 from benchmarks.contenders import through_engine
 from benchmarks.step_time import Case, ours, run
 
-RELEASE, PACKAGE = "81a32c3", "hydraspeed_released"
+RELEASE, PACKAGE = os.environ.get("AGAINST", "91e370f"), "hydraspeed_released"
 ROUNDS = 12
 released = partial(through_engine, PACKAGE)
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
@@ -49,9 +50,9 @@ CASES = {
 }
 
 
-def check_out_release(folder: Path) -> bool:
+def check_out_release(folder: Path, commit: str) -> bool:
     archive = subprocess.run(
-        ["git", "archive", RELEASE, "hydraspeed", "conf"], cwd=harness.ROOT, capture_output=True
+        ["git", "archive", commit, "hydraspeed", "conf"], cwd=harness.ROOT, capture_output=True
     )
     if not archive.returncode:
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
@@ -59,9 +60,9 @@ def check_out_release(folder: Path) -> bool:
     return not archive.returncode
 
 
-def unpack_release(folder: Path) -> bool:
+def unpack_release(folder: Path, commit: str) -> bool:
     """Under another name, so that both versions can take turns in one process."""
-    if not check_out_release(folder):
+    if not check_out_release(folder, commit):
         return False
     for path in (folder / "hydraspeed").rename(folder / PACKAGE).rglob("*.py"):
         path.write_text(re.sub(r"\bhydraspeed(?=\.)", PACKAGE, path.read_text()))
@@ -76,7 +77,7 @@ if __name__ == "__main__":
             run(name, CASES[name], device)
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            if unpack_release(Path(scratch)):
+            if unpack_release(Path(scratch), RELEASE):
                 harness.launch("benchmarks.release", scratch, *sys.argv[1:])
             else:
                 print(f"Skipped: this is not a git clone that has the commit {RELEASE}.")
