@@ -36,8 +36,20 @@ def _sandbox(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ranks(_sandbox):
     """`ranks(n)` is the warm group of that size."""
+    yield from _warm_groups(on_gpus=False)
+
+
+@pytest.fixture(scope="session")
+def gpus(_sandbox):
+    """The same, with a simulated GPU for each rank."""
+    if torch.version.cuda:
+        pytest.skip("the simulated GPU needs a build of torch without CUDA")
+    yield from _warm_groups(on_gpus=True)
+
+
+def _warm_groups(on_gpus):
     groups = {}
-    yield lambda size, per_node=None: groups.setdefault((size, per_node), Ranks(size, per_node))
+    yield lambda size, per_node=None: groups.setdefault((size, per_node), Ranks(size, per_node, on_gpus))
     for group in groups.values():
         group.close()
 

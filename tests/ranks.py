@@ -17,7 +17,7 @@ import pytest
 from tests import warm
 
 
-def _serve(rank, size, per_node, folder):
+def _serve(rank, size, per_node, on_gpus, folder):
     pipe = Client(f"{folder}/{rank}")
     # With these set, `main` takes this process for one that torchrun has started.
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), MASTER_ADDR="127.0.0.1")
@@ -26,9 +26,13 @@ def _serve(rank, size, per_node, folder):
     import torch.distributed as dist
 
     from hydraspeed.comm.process_groups import init_world
+    from tests import accelerator
 
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", rank=rank, world_size=size, store=dist.FileStore(f"{folder}/store", size))
+    if on_gpus:
+        accelerator.install()
+    backend, store = "cpu:gloo,cuda:nccl" if on_gpus else "gloo", dist.FileStore(f"{folder}/store", size)
+    dist.init_process_group(backend, rank=rank, world_size=size, store=store)
     init_world(timedelta(seconds=100))
     while True:
         # Walking all that torch has imported would otherwise take half the time of a short run.
@@ -43,8 +47,9 @@ def _serve(rank, size, per_node, folder):
 
 
 class Ranks:
-    def __init__(self, size, per_node=None):
-        self.size = size
+    def __init__(self, size, per_node=None, on_gpus=False):
+        """The GPUs are simulated."""
+        self.size, self._on_gpus = size, on_gpus
         self._per_node = per_node or size
         self._processes, self._pipes = [], []
 
@@ -79,7 +84,9 @@ class Ranks:
         for rank in range(self.size):
             with Listener(f"{self._folder.name}/{rank}") as listener:
                 self._processes.append(
-                    warm.fork(partial(_serve, rank, self.size, self._per_node, self._folder.name))
+                    warm.fork(
+                        partial(_serve, rank, self.size, self._per_node, self._on_gpus, self._folder.name)
+                    )
                 )
                 self._pipes.append(listener.accept())
 
