@@ -140,7 +140,7 @@ def case(refused=(), match=None, modes=MODES, nets=(Net, Deep), tolerance=1e-5, 
         def check(mode, net, folder, extras="exact"):
             is_half = "half" in extras
             wanted = half if is_half else exact
-            if mode in wanted["refused"]:
+            if {mode, zero_config(mode)["stage"]} & {*wanted["refused"]}:
                 with pytest.raises((ConfigError, TrainingError), match=wanted["match"]):
                     result(mode, net, folder, extras)
                 return
@@ -149,20 +149,31 @@ def case(refused=(), match=None, modes=MODES, nets=(Net, Deep), tolerance=1e-5, 
             bounds = {"atol": wanted["tolerance"], "rtol": HALF_TOLERANCE * is_half}
             torch.testing.assert_close(got, expected, **bounds, check_device=False, check_dtype=not is_half)
 
-        CASES[script.__name__] = check, modes, nets
+        def check_on_a_gpu(*arguments):
+            with torch.device("cuda", torch.cuda.current_device()):
+                check(*arguments)
+
+        CASES[script.__name__] = check_on_a_gpu, _with_offloading(modes), nets, all_extras
 
         @pytest.mark.parametrize(("mode", "size", "extras"), [*_ways(script.__name__, modes, all_extras)])
-        def test(ranks, tmp_path, mode, size, extras):
+        def test(request, tmp_path, mode, size, extras):
             for net in nets:
-                ranks(size).run(check, mode, net, tmp_path, extras)
+                if size == "gpus":
+                    request.getfixturevalue("gpus")(2).run(check_on_a_gpu, mode, net, tmp_path, extras)
+                else:
+                    request.getfixturevalue("ranks")(size).run(check, mode, net, tmp_path, extras)
 
         return test
 
     return decorate
 
 
+def _with_offloading(modes):
+    return list(dict.fromkeys([*modes, *(f"{mode}+offload" for mode in modes if mode in (1, 2, 3))]))
+
+
 def _ways(name, modes, all_extras):
-    """CI takes each mode once in fp32, where the bound is tight, and one mode with half weights."""
+    """CI takes each mode once in fp32, where the bound is tight, one with half weights, and one on simulated GPUs."""
     ways = [
         {"mode": mode, "size": size, "extras": extras}
         for mode in modes
@@ -173,8 +184,15 @@ def _ways(name, modes, all_extras):
     exact = [way for way in ways if "half" not in way["extras"]]
     kept = [exact[number] for number in cover(exact, 1, name)]
     kept += random.Random(name).sample(halves, min(1, len(halves)))
-    for way in ways:
+    on_gpus = [
+        {"mode": mode, "size": "gpus", "extras": extras}
+        for mode in _with_offloading(modes)
+        # There, overlap only adds to what can go wrong.
+        for extras in all_extras[1:]
+    ]
+    kept += random.Random(name).sample(on_gpus, 1)
+    for way in ways + on_gpus:
         # On a CPU, offloading changes next to nothing.
-        is_slow = way["size"] == 3 or way["mode"] == "2+offload" or way in halves
+        is_slow = way["size"] != 2 or way["mode"] == "2+offload" or way in halves
         marks = [pytest.mark.slow] * is_slow + [pytest.mark.full] * (way not in kept)
         yield pytest.param(*way.values(), marks=marks)

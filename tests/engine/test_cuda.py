@@ -30,13 +30,9 @@ for _path in sorted(Path(__file__).parent.glob("test_*.py")):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_cases_on_two_ranks_on_one_gpu(ranks, tmp_path, name):
-    def work():
-        with torch.device("cuda"):
-            for mode, net in itertools.product(modes, nets):
-                check(mode, net, tmp_path)
-
-    check, modes, nets = CASES[name]
-    ranks(2).run(work)
+    check, modes, nets, all_extras = CASES[name]
+    for mode, net, extras in itertools.product(modes, nets, all_extras[1:]):
+        ranks(2).run(check, mode, net, tmp_path, extras)
 
 
 @pytest.mark.parametrize("mode", ["1+offload", "2+offload", "3+offload"])
