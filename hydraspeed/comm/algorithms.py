@@ -67,32 +67,13 @@ class ScaledAlgorithm:
         self.workspace = Workspace()
 
     def all_reduce(self, values: Tensor, tag: int) -> None:
-        self.first_half(values, tag)
-        self.second_half(values, tag)
-
-    def first_half(self, values: Tensor, tag: int) -> None:
-        """Of an all-reduce: it leaves the mean in `own_part`."""
         self.reduce_scatter(values, tag)
+        self.all_gather(values, tag)
 
     @property
     def plain_type(self) -> torch.dtype | None:
         """The wire type, if a message is just the values in that type."""
         return None if self.needs_alignment else self._codec.dtype
-
-    def own_part(self, values: Tensor) -> Tensor:
-        return values.view(self._transport.size, -1)[self._transport.rank]
-
-    def rounded(self, own: Tensor) -> Tensor:
-        """What the second half will make of it. Valid until this thread's next exchange."""
-        if self._codec.dtype == own.dtype:
-            return own
-        [message], copy = (
-            self._messages("outgoing", own[None]),
-            self.workspace.get("rounded", len(own), own.dtype, own.device),
-        )
-        self._codec.encode(own, message, self._scratch(own[None]))
-        self._codec.decode(message, copy)
-        return copy
 
     def reduce_scatter(self, values: Tensor, tag: int) -> Tensor:
         transport, codec = self._transport, self._codec
@@ -111,7 +92,7 @@ class ScaledAlgorithm:
             codec.add_decoded(incoming[peer], own, scratch)
         return own.div_(transport.size)
 
-    def second_half(self, values: Tensor, tag: int) -> None:
+    def all_gather(self, values: Tensor, tag: int) -> None:
         """Fill `values` with every rank's own slice."""
         transport, codec = self._transport, self._codec
         slices = values.view(transport.size, -1)
@@ -160,21 +141,8 @@ class TwoLevelAlgorithm:
         self.workspace = self._intra_node.workspace = self._inter_node.workspace
 
     def all_reduce(self, values: Tensor, tag: int) -> None:
-        self.first_half(values, tag)
-        self.second_half(values, tag)
-
-    def first_half(self, values: Tensor, tag: int) -> None:
-        self._inter_node.first_half(self._intra_node.reduce_scatter(values, tag), tag)
-
-    def own_part(self, values: Tensor) -> Tensor:
-        return self._inter_node.own_part(self._intra_node.own_part(values))
-
-    def rounded(self, own: Tensor) -> Tensor:
-        return self._inter_node.rounded(own)
-
-    def second_half(self, values: Tensor, tag: int) -> None:
-        self._inter_node.second_half(self._intra_node.own_part(values), tag)
-        self._intra_node.second_half(values, tag)
+        self._inter_node.all_reduce(self._intra_node.reduce_scatter(values, tag), tag)
+        self._intra_node.all_gather(values, tag)
 
     def reduce_scatter(self, values: Tensor, tag: int) -> Tensor:
         # Slices lie by node and then by local rank, and the two levels cut them the other way round.

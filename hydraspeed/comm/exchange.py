@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -16,7 +15,6 @@ from hydraspeed.comm import buffers
 from hydraspeed.comm.algorithms import (
     Algorithm,
     ScaledAlgorithm,
-    TwoLevelAlgorithm,
     algorithm_for,
     bucket_length,
     transport_for,
@@ -84,42 +82,6 @@ class AsyncExchange:
 
         self.bytes_sent += self._algorithm.bytes_to_all_reduce(len(values))
         return self._start(lambda: self._audited(all_reduce, values))
-
-    @property
-    def has_halves(self) -> bool:
-        """Whether `all_reduce` can be made in the two calls below."""
-        return isinstance(self._algorithm, ScaledAlgorithm | TwoLevelAlgorithm)
-
-    @property
-    def _halves(self) -> ScaledAlgorithm | TwoLevelAlgorithm:
-        return cast(ScaledAlgorithm | TwoLevelAlgorithm, self._algorithm)
-
-    def first_half(self, values: Tensor, tag: int, keep: Callable[[Tensor], object]) -> Wait:
-        """`keep` is called with this rank's part of the mean, as the second half will round it."""
-
-        def work() -> None:
-            self._halves.first_half(values, self._first_tag + tag)
-            keep(self._halves.rounded(self.own_part(values)))
-
-        self.bytes_sent += self._algorithm.bytes_to_reduce_scatter(len(values))
-        return self._start(work)
-
-    def own_part(self, values: Tensor) -> Tensor:
-        return self._halves.own_part(values)
-
-    def second_half(self, values: Tensor, tag: int) -> Wait:
-        self.bytes_sent += self._algorithm.bytes_to_reduce_scatter(len(values))
-        return self._start(lambda: self._halves.second_half(values, self._first_tag + tag))
-
-    def after(self, waits: Sequence[Wait], work: Callable[[], object]) -> Wait:
-        """Start other work that follows these exchanges."""
-
-        def in_turn() -> None:
-            for wait in waits if self._stream is None else ():
-                wait()
-            work()
-
-        return self._start(in_turn)
 
     def scatters_as_they_are(self, dtype: torch.dtype) -> bool:
         """Whether `reduce_scatter` also takes values of this half type, which then need no encoding."""

@@ -55,7 +55,7 @@ class StepHooks:
     """Inside a sharded update, a hook on the optimizer would see shards. These run the hooks around it instead."""
 
     def __init__(self, sharded: ShardedOptimizer | None) -> None:
-        self._optimizer = sharded.inner if sharded is not None and sharded.hides_its_step else None
+        self._optimizer = sharded.inner if sharded is not None and sharded.has_masters else None
 
     def run(self, kind: Literal["pre", "post"]) -> None:
         for hook in list(getattr(self._optimizer, f"_optimizer_step_{kind}_hooks", {}).values()):

@@ -25,6 +25,7 @@ from hydraspeed.engine.model import half_weights
 from hydraspeed.engine.model.hooks import Hooks
 from hydraspeed.engine.model.placement import prepare
 from hydraspeed.engine.optim.loss_scale import LossScale
+from hydraspeed.engine.optim.norm import gradient_norm
 from hydraspeed.engine.optim.optimizer import ShardedOptimizer
 from hydraspeed.engine.optim.spikes import Spikes
 from hydraspeed.engine.parallel.param_sync import Gates
@@ -133,7 +134,7 @@ class Engine:
         assert self.sharded_optimizer is not None
         with self.exchange.clock.phase("optimizer"), self.edits.paused():
             self._check.check(self._agreed)
-            norm = self.grad_norm = self.reducers.gradient_norm() / self.loss_scale.value
+            norm = self.grad_norm = gradient_norm(self.table, self.world) / self.loss_scale.value
             pending: dict[Entry, Wait] = {}
             applies = math.isfinite(norm) and not self.spikes.observe(norm)
             if applies:
@@ -141,16 +142,15 @@ class Engine:
                 if self.average is not None:
                     self.average.track(entry for entry in self.table if entry.used)
                 factor = self._clip_factor(norm) / self.loss_scale.value
-                parts = self.sharded_optimizer.partial_steps(factor)
                 for reducer in self.reducers:
-                    reducer.begin_update(parts)
+                    reducer.begin_update()
                 self.sharded_optimizer.step(factor)
                 for reducer in self.reducers:
                     pending |= reducer.refresh_weights()
             self.reset_gradients()
             self._check.note_weights()
             if pending:
-                self._gates.close(pending, holds_state=self.settings.stage == 0)
+                self._gates.close(pending)
         self._count_step(skipped=not applies, overflowed=not math.isfinite(norm))
         return applies
 

@@ -61,7 +61,6 @@ class PerLossGradients:
     def _reduce_into(self, kept: Gradient) -> None:
         engine = self._engine
         engine.reduce()
-        engine.reducers.complete_grads()
         self._used.update(entry for entry in engine.table if entry.used)
         _move([*engine.table.replicated(), *engine.table.shards()], kept)
         engine.reset_gradients()

@@ -189,7 +189,6 @@ def _gradients(engine: Engine) -> Tensors:
             return [(entry.parameter.grad, None)]
         return [(shard.grad, shard.start) for shard in entry.shards]
 
-    engine.reducers.complete_grads()
     scaled = _whole(engine, (entry for entry in engine.table if entry.used), own)
     return {name: each / engine.loss_scale.value for name, each in scaled.items()}
 

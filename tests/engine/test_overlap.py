@@ -24,9 +24,9 @@ from tests.engine.oracle import build, inputs, sgd, zero_config
 adam = partial(torch.optim.AdamW, lr=0.05, eps=1e-3)
 HALF = {"bf16": {"enabled": True}, "half_weights": True}
 SETTINGS = {
-    "0": (0, {"communication_data_type": "fp16"}),
-    "0 half": (0, HALF),
-    "1": (1, {}),
+    "1": (1, {"communication_data_type": "fp16"}),
+    "1 half": (1, HALF),
+    "2": (2, {}),
     "2 half": (2, HALF),
 }
 
@@ -92,7 +92,7 @@ def test_also_on_two_levels_and_in_int8(ranks, name):
     assert_no_bit_changes(ranks(4, 2), name, communication_data_type="int8")
 
 
-@pytest.mark.parametrize("name", ["0", "1"])
+@pytest.mark.parametrize("name", ["1", "2"])
 def test_a_weight_waits_for_the_buckets_that_it_shares_with_no_other(ranks, name):
     def wide():
         return nn.Sequential(nn.Linear(20, 200), nn.Tanh(), nn.Linear(200, 3))
@@ -155,7 +155,6 @@ READERS = {
     "copy": lambda engine, kept: [copy.deepcopy(engine.module).b.weight, copy.deepcopy(kept)],
     "pickle": lambda engine, kept: saved_and_loaded(engine.module).b.weight,
     "one rank": lambda engine, kept: kept.detach().clone() if dist.get_rank() else None,
-    "state": lambda engine, kept: engine.optimizer.state[kept]["exp_avg"].clone(),
     "edit": lambda engine, kept: kept.data.mul_(0.5).clone(),
     "load": lambda engine, kept: (
         not engine.module.b.load_state_dict({"weight": torch.eye(20) / 3}, strict=False)
@@ -164,7 +163,7 @@ READERS = {
 
 
 @pytest.mark.covering(1)
-@pytest.mark.parametrize("name", ["0", "2 half", pytest.param("0 half", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["1", "2 half", pytest.param("1 half", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("reader", READERS)
 def test_whatever_reads_a_weight_waits(ranks, name, reader):
     def script(engine):
@@ -217,7 +216,7 @@ def two_engines(engine):
 
 
 @pytest.mark.covering(1)
-@pytest.mark.parametrize("name", ["0", "2 half"])
+@pytest.mark.parametrize("name", ["1", "2 half"])
 @pytest.mark.parametrize(
     "script", [with_a_view, compiled, with_compiled_blocks, clips_by_hand, two_passes, two_engines]
 )
@@ -227,7 +226,7 @@ def test_scripts_that_gates_do_not_see(ranks, name, script):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings", ["comm=fp16", "zero.stage=1 precision=bf16 half_weights=true backward=pcgrad"]
+    "settings", ["zero.stage=2 comm=fp16", "zero.stage=1 precision=bf16 half_weights=true backward=pcgrad"]
 )
 def test_the_trainer_validates_and_saves_the_finished_update(ranks, tmp_path, settings):
     words = [

@@ -20,7 +20,6 @@ from hydraspeed.engine.aliases import overlapping
 from hydraspeed.engine.implicit.optimizer_state import StateByParameter
 from hydraspeed.engine.optim.kernels import step_scaled
 from hydraspeed.engine.optim.masters import Masters, ShardMasters
-from hydraspeed.engine.optim.partial import PartialSteps
 from hydraspeed.engine.optim.probe import find_obstacle, is_elementwise
 from hydraspeed.engine.optim.sparse import fit_gradients
 from hydraspeed.engine.optim.whole_masters import WholeMasters
@@ -42,8 +41,6 @@ class ShardedOptimizer:
         self._frozen = {entry for entry in table if not entry.parameter.requires_grad}
         self._stage = settings.stage if exchange.world.size > 1 or settings.offload else 0
         self._masters: Masters = ShardMasters(settings.offload, exchange.device)
-        self._overlaps = settings.overlap
-        self._steps_in_parts = is_elementwise(optimizer) and not settings.offload
         if not is_elementwise(optimizer):
             unrounded_in_shards = self._stage == 3 or settings.half_weights
             self._masters = WholeMasters(exchange, settings.offload, weights_are_sharded=unrounded_in_shards)
@@ -73,14 +70,6 @@ class ShardedOptimizer:
             self.inner.state = StateByParameter(state, self._table)
         else:
             self.inner.state.update(state)
-
-    def partial_steps(self, factor: float) -> PartialSteps | None:
-        """None unless parts of the update may be made apart from `step`."""
-        if not (self._overlaps and self._steps_in_parts):
-            return None
-        if isinstance(self.inner.state, StateByParameter):
-            self.inner.state.spread_scalars()
-        return PartialSteps(self.inner, self._table, factor)
 
     def step(self, factor: float) -> None:
         """Update with the reduced gradient times `factor`."""
@@ -150,11 +139,6 @@ class ShardedOptimizer:
     @property
     def has_masters(self) -> bool:
         return any(entry.has_masters for entry in self._table)
-
-    @property
-    def hides_its_step(self) -> bool:
-        """Whether a hook inside `optimizer.step()` would find other tensors than the script's, or no gradients."""
-        return self._overlaps or self.has_masters
 
     def _updated(self, entry: Entry) -> list[Tensor]:
         return [] if entry.shards is not None and entry in self._frozen else _tensors(entry)

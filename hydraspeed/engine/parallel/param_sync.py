@@ -8,14 +8,13 @@ rest of the step runs on plain objects.
 import atexit
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 import torch._dynamo
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from hydraspeed.comm.exchange import Wait
@@ -36,7 +35,6 @@ class Gates:
         self._waits: dict[Tensor, Wait] = {}
         self._unfinished: list[Wait] = []
         self._tables: dict[nn.Module, dict[str, Any]] = {}
-        self._state: Any = None
         self._uses = itertools.count()
         self._hooks = Hooks()
         self._modules: list[nn.Module] | None = None
@@ -44,8 +42,7 @@ class Gates:
         self._waits_for_all = False
         self._in_block = False
 
-    def close(self, pending: Mapping[Entry, Wait], holds_state: bool) -> None:
-        """`holds_state`: the optimizer's state is being updated too."""
+    def close(self, pending: Mapping[Entry, Wait]) -> None:
         self._unfinished = list(pending.values())
         if self._modules is None:
             self._survey_the_model()
@@ -65,8 +62,6 @@ class Gates:
             if any(each in self._waits for each in module._parameters.values() if each is not None):
                 self._tables[module] = module._parameters
                 vars(module)["_parameters"] = _GatedTable(self, module)
-        if holds_state and (optimizer := self._table.optimizer) is not None:
-            self._state, vars(optimizer)["state"] = optimizer.state, _GatedState(self, optimizer)
         torch._dynamo.callback_handler.register_start_callback(self._before_compiling)
 
     def open(self, parameter: Tensor) -> None:
@@ -94,11 +89,9 @@ class Gates:
                 self._remove_gate(parameter)
             for module in list(self._tables):
                 self.open_module(module)
-            if isinstance(vars(self._table.optimizer).get("state"), _GatedState):
-                vars(self._table.optimizer)["state"] = self._state
             with suppress(ValueError):
                 torch._dynamo.callback_handler.remove_start_callback(self._before_compiling)
-            self._unfinished, self._state, self._uses = [], None, itertools.count()
+            self._unfinished, self._uses = [], itertools.count()
 
     def remove(self) -> None:
         self._hooks.remove()
@@ -199,36 +192,3 @@ class _GatedTable(dict[str, Any]):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return dict, (self._open(),)
-
-
-class _GatedState(MutableMapping[Any, Any]):
-    def __init__(self, gates: Gates, optimizer: Optimizer) -> None:
-        self._gates, self._state = gates, optimizer.state
-
-    def _open(self) -> Any:
-        self._gates.open_all()
-        return self._state
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._open()[key]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._open()[key] = value
-
-    def __delitem__(self, key: Any) -> None:
-        del self._open()[key]
-
-    def __contains__(self, key: Any) -> bool:
-        return key in self._open()
-
-    def get(self, *arguments: Any) -> Any:
-        return self._open().get(*arguments)
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self._open()
-
-    def __len__(self) -> int:
-        return len(self._open())
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._open().__reduce_ex__(protocol)

@@ -14,12 +14,10 @@ from hydraspeed.engine.parameters import Entry
 
 
 class ReplicatedReducer(Reducer):
-    bucket_class = Buckets
-
     def __init__(self, entries: Sequence[Entry], exchange: AsyncExchange) -> None:
         super().__init__(entries)
         self._layout = Layout.of(self.parameters, exchange)
-        self._buckets = self.bucket_class(self.parameters, self._layout, exchange, self.hooks)
+        self._buckets = Buckets(self.parameters, self._layout, exchange, self.hooks)
 
     @property
     def has_sent(self) -> bool:

@@ -14,10 +14,8 @@ from torch import Tensor
 
 from hydraspeed.comm.exchange import AsyncExchange, Wait
 from hydraspeed.comm.world import Flags
-from hydraspeed.config.batch import ceil_div
 from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.implicit.wide_edits import take_shard_edits
-from hydraspeed.engine.optim.partial import PartialSteps
 from hydraspeed.engine.parallel.buckets import ScatteredBuckets
 from hydraspeed.engine.parallel.flat_weights import FlatWeights
 from hydraspeed.engine.parallel.layout import cut, overlap
@@ -49,7 +47,6 @@ class FlatShardReducer(Reducer):
         )
         # Where each shard's mean gradient arrives.
         self._gradients: dict[Shard, Tensor] = {}
-        self._shards_in: list[list[tuple[Entry, Shard]]] = [[] for _ in layout.buckets]
         for entry, span, buckets in zip(entries, layout.spans, layout.buckets_of, strict=True):
             entry.shards = []
             for bucket in buckets:
@@ -60,10 +57,8 @@ class FlatShardReducer(Reducer):
                     )
                     entry.shards.append(shard)
                     self._gradients[shard] = cut(self._buckets.own_slice(bucket), shared, own.start)
-                    self._shards_in[bucket].append((entry, shard))
         self._overlaps, self._defers = settings.overlap, False
         self._order = buckets_by_need([0] * len(layout.buckets))
-        self._gathers: dict[int, Wait] = {}
         self._own_views = view_count(weights.flat)
 
     @property
@@ -121,29 +116,19 @@ class FlatShardReducer(Reducer):
     def _is_ahead(self) -> bool:
         return any(shard.shown is not None for shard in self._gradients)
 
-    def begin_update(self, parts: PartialSteps | None) -> None:
-        if self._is_ahead():
-            self.take_edits()
-            for bucket in self._order:
-                self._weights.refreshed(bucket)
+    def begin_update(self) -> None:
+        self.take_edits()
         self._defers = self._overlaps and not self._weights.mirrored
         self._defers &= not is_viewed(self._weights.flat, self._own_views)
-        # The first buckets leave at once, and keep the link busy while the optimizer takes the others.
-        first = self._order[: ceil_div(len(self._order), 8)] if parts else []
-        self._weights.take_edits(first)
-        if parts is not None:
-            shards = [pair for bucket in first for pair in self._shards_in[bucket]]
-            parts.prepare((entry, shard.weight, shard.grad) for entry, shard in shards)()
-            for _, shard in shards:
-                shard.grad = None
-        self._start_gathers(first)
-        self._weights.take_edits(self._order[len(first) :])
 
     def refresh_weights(self) -> dict[Entry, Wait]:
-        self._start_gathers([bucket for bucket in self._order if bucket not in self._gathers])
+        gathers = {
+            bucket: self._exchange.all_gather(self._weights.refreshed(bucket), bucket)
+            for bucket in self._order
+        }
         for shard in self._gradients:
             shard.shown = None
-        gathers, defers, self._gathers, self._defers = self._gathers, self._defers, {}, False
+        defers, self._defers = self._defers, False
 
         def wait(buckets: Iterable[int]) -> None:
             for bucket in buckets:
@@ -157,10 +142,6 @@ class FlatShardReducer(Reducer):
         wait(gathers)
         self._weights.copy_out()
         return {}
-
-    def _start_gathers(self, buckets: Sequence[int]) -> None:
-        for bucket in buckets:
-            self._gathers[bucket] = self._exchange.all_gather(self._weights.refreshed(bucket), bucket)
 
     def whole_copy(self, entry: Entry) -> Tensor:
         if not entry.has_half_weight:

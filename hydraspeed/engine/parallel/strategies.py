@@ -1,6 +1,5 @@
 """The engine's list of reducers: which one gets which parameter, and the message that they share."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -21,9 +20,8 @@ from hydraspeed.engine.model.placement import (
     require_same_tensors,
     require_type,
 )
-from hydraspeed.engine.optim.norm import gradient_norm, gradient_values, square_sum
+from hydraspeed.engine.optim.norm import gradient_values
 from hydraspeed.engine.optim.sparse import sparse_parameters
-from hydraspeed.engine.parallel.deferred import DeferringReducer
 from hydraspeed.engine.parallel.flat_weights import FlatWeights
 from hydraspeed.engine.parallel.fsdp.sharding import shard_model
 from hydraspeed.engine.parallel.fsdp.strategy import FSDPReducer
@@ -140,7 +138,6 @@ class Reducers:
         """The caller's flags travel with the reducers' own, and come back as the ranks' maximum."""
         agreed = self._reduce(self._reducers, {**flags, "grow": [self.needs_to_grow()]})
         if any(agreed["grow"]):
-            self.complete_grads()
             self._reduce(self.grow(), {})
         return agreed
 
@@ -166,22 +163,6 @@ class Reducers:
     def scale_grads(self, factor: float) -> None:
         if factor != 1 and (values := gradient_values(entry.parameter for entry in self.whole_entries())):
             torch._foreach_mul_(values, factor)
-
-    def complete_grads(self) -> None:
-        for reducer in self._reducers:
-            reducer.complete_grads()
-
-    def gradient_norm(self) -> float:
-        """Of the reduced gradient, with the same bits on every rank."""
-        table, world = self._table, self._exchange.world
-        reducer = next((each for each in self._reducers if isinstance(each, DeferringReducer)), None)
-        if reducer is not None and (own := reducer.own_square_sum()) is not None:
-            covered = set(reducer.parameters)
-            rest = square_sum(gradient_values(each for each in table.replicated() if each not in covered))
-            if (total := rest + sum(term for [term] in world.all_gather([own]))) != math.inf:
-                return math.sqrt(total)
-            self.complete_grads()  # Finite values may have squares that fp32 cannot hold.
-        return gradient_norm(table, world)
 
     def take_edits(self) -> None:
         for reducer in self._reducers if self._settings.half_weights else ():
@@ -246,10 +227,7 @@ class Reducers:
             reducers.append(FlatShardReducer(sharded, weights, self._exchange, self._settings))
         if replicated:
             replicated += self._release_replicated()
-            if self._settings.stage == 0 and self._exchange.has_halves:
-                reducers.append(DeferringReducer(replicated, self._exchange, self._settings))
-            else:
-                reducers.append(ReplicatedReducer(replicated, self._exchange))
+            reducers.append(ReplicatedReducer(replicated, self._exchange))
         if rows:
             reducers.append(SparseRowReducer(rows, self._exchange))
         return reducers

@@ -10,7 +10,6 @@ from hydraspeed.comm.exchange import Wait
 from hydraspeed.comm.world import Flags
 from hydraspeed.engine.model.half_weights import take_edits
 from hydraspeed.engine.model.hooks import Hooks
-from hydraspeed.engine.optim.partial import PartialSteps
 from hydraspeed.engine.parameters import Entry
 
 T = TypeVar("T")
@@ -61,13 +60,6 @@ class Reducer:
     def assign_grads(self, agreed: Flags) -> None:
         """Set each entry's `used`, and the `.grad` of its parameter or shards. A flag is the ranks' maximum."""
 
-    def complete_grads(self) -> None:
-        """For anything but the update: finish the `.grad` that `assign_grads` has set. Every rank calls this."""
-
-    def own_square_sum(self) -> float | None:
-        """This rank's term of the squared norm, if the reducer has a way of its own to find it."""
-        return None
-
     def gather_grads(self) -> None:
         """After `assign_grads`: begin anew, with the whole mean in each `.grad` as if it had accumulated there."""
 
@@ -75,8 +67,8 @@ class Reducer:
         """With half weights: bring to the masters what the script has done to the weights."""
         take_edits(*self._whole_masters())
 
-    def begin_update(self, parts: PartialSteps | None) -> None:
-        """Before the optimizer's step. With `parts`, a reducer may take gradients away and apply them itself."""
+    def begin_update(self) -> None:
+        """Before the optimizer's step."""
         self.take_edits()
 
     def refresh_weights(self) -> dict[Entry, Wait]:

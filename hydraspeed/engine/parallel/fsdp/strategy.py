@@ -14,7 +14,6 @@ from hydraspeed.comm.world import Flags
 from hydraspeed.engine.implicit.external_backward import ForeignPasses
 from hydraspeed.engine.implicit.sharded_modules import guard_modules
 from hydraspeed.engine.implicit.sharded_weights import guard
-from hydraspeed.engine.optim.partial import PartialSteps
 from hydraspeed.engine.parallel.fsdp.collectives import all_gather_whole, connect
 from hydraspeed.engine.parallel.fsdp.lockstep import lockstep_of
 from hydraspeed.engine.parallel.fsdp.passes import Passes
@@ -94,9 +93,9 @@ class FSDPReducer(Reducer):
             for shard in parameter.entry.shards or ():
                 shard.grad = None
 
-    def begin_update(self, parts: PartialSteps | None) -> None:
+    def begin_update(self) -> None:
         self._access.require_none_held()
-        super().begin_update(parts)
+        super().begin_update()
 
     def reset(self) -> None:
         self._access.require_none_held()
