@@ -70,6 +70,14 @@ def check(func, named):
     stream = current_stream()
     stream.tick()
     allocator.launches += 1
+    if (
+        name == "_allgather_base_"
+        and every[1].data_ptr() == (rows := every[0].view(group.size(), -1))[group.rank()].data_ptr()
+    ):
+        tensors["output_tensor"] = [
+            rows[: group.rank()],
+            rows[group.rank() + 1 :],
+        ]  # In place, its own part stays.
     for key, own in tensors.items():
         for each in own:
             touch(each, stream, not key.startswith("input") and name != "send", str(func))

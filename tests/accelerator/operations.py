@@ -33,6 +33,9 @@ class Operations(TorchDispatchMode):
         if any(issubclass(each, DTensor) for each in types):  # It comes back with its local tensor.
             return NotImplemented
         kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled() and func._can_decompose():  # Otherwise autograd has done this.
+            with self:
+                return func.decompose(*args, **kwargs)
         if _is_free(func) or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():

@@ -108,13 +108,13 @@ class OddState(torch.optim.Optimizer):
             state = self.state[each]
             if not state:
                 state |= {
-                    "rows": torch.ones(len(each)),
-                    "a/b": torch.ones(3),
-                    7: torch.ones(()),
+                    "rows": each.new_ones(len(each)),
+                    "a/b": each.new_ones(3),
+                    7: each.new_ones(()),
                     "mode": "on",
                 }
                 state |= {"mask": each > 0, "count": torch.tensor(2**40 + 1), "history": deque(maxlen=2)}
-                state["nested"] = {"pair": [each.clone(), (torch.zeros(1, dtype=torch.uint8),)]}
+                state["nested"] = {"pair": [each.clone(), (each.new_zeros(1, dtype=torch.uint8),)]}
             state["history"].append(each.grad.clone())
             for key in ("rows", "a/b", 7):
                 state[key] += each.grad.abs().mean()
