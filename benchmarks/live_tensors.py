@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hydraspeed.cli.main import main
-from hydraspeed.comm.exchange import AsyncExchange
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.train import meter
 from hydraspeed.train.loop import Training
 from hydraspeed.train.step import Stepper
@@ -60,7 +60,7 @@ class Watching(TorchDispatchMode):
 
 def peak_mb(*words: object) -> float:
     """Runs `train` on this rank."""
-    census, run, submit = Census(), Stepper.run, AsyncExchange._submit
+    census, run, submit = Census(), Stepper.run, Exchange.start
 
     def watched(work):
         def call(*args, **options):
@@ -76,7 +76,7 @@ def peak_mb(*words: object) -> float:
 
     with (
         mock.patch.object(Stepper, "run", step),
-        mock.patch.object(AsyncExchange, "_submit", lambda self, work: submit(self, watched(work))),
+        mock.patch.object(Exchange, "start", lambda self, work: submit(self, watched(work))),
         # As in a long run, where the wire is also audited when the optimizer has its state.
         mock.patch.object(meter, "_STEPS_BETWEEN_AUDITS", 1),
         mock.patch.object(Training, "_show_a_sample", lambda self, title: None),

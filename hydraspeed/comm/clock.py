@@ -1,53 +1,41 @@
 """Splits a step's time into phases. It runs only on the steps that are timed."""
 
-import threading
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import pairwise
 from typing import Any
 
-import torch
+from hydraspeed.accelerator import Accelerator
 
-# Their time is not the step's.
-EXCHANGE_THREADS = "hydraspeed-exchange"
 _IDLE = nullcontext()
 
 
 class Clock:
-    """On CUDA it records events, and reads them all at the end, so that the host never waits in mid-step."""
+    """It reads all its marks at the end, so that the host never waits for a GPU in mid-step."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream: torch.cuda.Stream | None = None
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
         # When each phase began.
-        self._marks: list[tuple[str, Any]] | None = None
+        self._marks: list[tuple[str, Any]] = []
 
     def start(self) -> None:
-        if self._device.type == "cuda":
-            # Phases also begin on FSDP's and the exchange's streams, whose events would be out of order.
-            self._stream = torch.cuda.current_stream(self._device)
-        self._marks = []
-        self._mark("")
+        # Phases also begin on FSDP's streams, whose marks would be out of order.
+        self._stream = self._accelerator.stream()
+        self._marks = [("", self._accelerator.mark(self._stream))]
 
     def stop(self) -> dict[str, float]:
         """Seconds by phase. Those under the empty name belong to none."""
         self._mark("")
-        marks, self._marks = self._marks or [], None
-        if self._stream is not None and marks:
-            marks[-1][1].synchronize()
+        (names, marks), self._marks = zip(*self._marks, strict=True), []
         seconds: dict[str, float] = defaultdict(float)
-        for (name, began), (_, ended) in pairwise(marks):
-            seconds[name] += ended - began if self._stream is None else began.elapsed_time(ended) / 1e3
+        for name, (began, ended) in zip(names, pairwise(self._accelerator.seconds(marks)), strict=False):
+            seconds[name] += ended - began
         return seconds
 
     def phase(self, name: str) -> AbstractContextManager[None]:
         """Phases nest, and time counts toward the innermost."""
-        marks = self._marks
-        if not marks or threading.current_thread().name.startswith(EXCHANGE_THREADS):
-            return _IDLE
-        return self._timed(name, outer=marks[-1][0])
+        return self._timed(name, outer=self._marks[-1][0]) if self._marks else _IDLE
 
     @contextmanager
     def _timed(self, name: str, outer: str) -> Iterator[None]:
@@ -58,9 +46,5 @@ class Clock:
             self._mark(outer)
 
     def _mark(self, name: str) -> None:
-        if self._marks is None:
-            return
-        if self._stream is None:
-            self._marks.append((name, time.perf_counter()))
-        else:
-            self._marks.append((name, self._stream.record_event(torch.cuda.Event(enable_timing=True))))
+        if self._marks:
+            self._marks.append((name, self._accelerator.mark(self._stream)))

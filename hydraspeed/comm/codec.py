@@ -6,28 +6,25 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from hydraspeed.accelerator import Accelerator
+
 # Tensors start at multiples of this many values, so that no block spans two of them.
 ALIGNMENT = 256
 WIRE_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8}
-
-# A CPU takes the codec's several passes over chunks that stay in its cache. Smaller ones cost more in calls.
-_CPU_CHUNK = 1 << 18
 
 
 def align(count: int, multiple: int = ALIGNMENT) -> int:
     return -(-count // multiple) * multiple
 
 
-def scratch_length(count: int, device: torch.device) -> int:
-    """How much working space, in the values' own type, a codec needs for `count` values."""
-    return min(count, _CPU_CHUNK) if device.type == "cpu" else count
-
-
 class Codec:
-    """A plain cast, for types that have fp32's range. Lengths are multiples of ALIGNMENT."""
+    """A plain cast, for types that have fp32's range. Lengths are multiples of ALIGNMENT.
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    `scratch` is working space in the values' own type, as long as they are or as the accelerator's chunks.
+    """
+
+    def __init__(self, dtype: torch.dtype, accelerator: Accelerator) -> None:
+        self.dtype, self.accelerator = dtype, accelerator
 
     def message_length(self, count: int) -> int:
         return count
@@ -39,12 +36,13 @@ class Codec:
         values.copy_(message)
 
     def add_decoded(self, message: Tensor, values: Tensor, scratch: Tensor) -> None:
-        if message.dtype == values.dtype or values.is_cuda:
+        if message.dtype == values.dtype or self.accelerator.is_gpu:
             values.add_(message)
             return
         # On a CPU, adding across types would allocate a converted copy of the whole message.
-        for source, target in zip(message.split(len(scratch)), values.split(len(scratch)), strict=True):
-            target.add_(scratch[: len(source)].copy_(source))
+        for chunk in self.accelerator.chunks(len(values)):
+            target = values[chunk]
+            target.add_(scratch[: len(target)].copy_(message[chunk]))
 
 
 class BlockCodec(Codec):
@@ -54,8 +52,8 @@ class BlockCodec(Codec):
     not finite gets such a scale, and so decodes to values that are not finite either.
     """
 
-    def __init__(self, dtype: torch.dtype, block: int, top: float) -> None:
-        super().__init__(dtype)
+    def __init__(self, dtype: torch.dtype, accelerator: Accelerator, block: int, top: float) -> None:
+        super().__init__(dtype, accelerator)
         self._block = block
         self._top = top
 
@@ -81,14 +79,12 @@ class BlockCodec(Codec):
         torch.div(largest, self._top, out=scales).clamp_(min=torch.finfo(torch.float32).tiny)
 
     def _chunks(self, values: Tensor, message: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        count = len(values)
-        rows = scratch_length(count, values.device) // self._block
-        return zip(
-            values.view(-1, self._block).split(rows),
-            message[:count].view(-1, self._block).split(rows),
-            message[count:].view(torch.float32).view(-1, 1).split(rows),
-            strict=True,
-        )
+        count, block = len(values), self._block
+        blocks, payload = values.view(-1, block), message[:count].view(-1, block)
+        scales = message[count:].view(torch.float32).view(-1, 1)
+        for chunk in self.accelerator.chunks(count):
+            rows = slice(chunk.start // block, chunk.stop // block)
+            yield blocks[rows], payload[rows], scales[rows]
 
 
 class FusedBlockCodec(BlockCodec):
@@ -113,10 +109,12 @@ class FusedBlockCodec(BlockCodec):
             blocks.addcmul_(payload, scales)
 
 
-def codec_for(dtype: torch.dtype, fused: bool = False) -> Codec:
-    scaled = FusedBlockCodec if fused else BlockCodec
+def codec_for(dtype: torch.dtype, accelerator: Accelerator) -> Codec:
+    scaled = FusedBlockCodec if accelerator.is_gpu else BlockCodec
     if dtype == torch.int8:
         # Short blocks, since 8 bits leave no room for a large value among small ones.
-        return scaled(dtype, block=64, top=127)
-    # A power of two at the top of fp16's range leaves the most room for a block's small values.
-    return scaled(dtype, block=ALIGNMENT, top=2.0**15) if dtype == torch.float16 else Codec(dtype)
+        return scaled(dtype, accelerator, block=64, top=127)
+    if dtype == torch.float16:
+        # A power of two at the top of fp16's range leaves the most room for a block's small values.
+        return scaled(dtype, accelerator, block=ALIGNMENT, top=2.0**15)
+    return Codec(dtype, accelerator)

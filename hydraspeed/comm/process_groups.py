@@ -3,23 +3,19 @@
 import atexit
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
+from hydraspeed.accelerator import accelerator_of
 from hydraspeed.comm.discovery import find_place
+from hydraspeed.comm.mesh import mesh_of
 from hydraspeed.comm.network import choose_gloo_interface
-from hydraspeed.comm.transport import Transport
-from hydraspeed.comm.world import World
+from hydraspeed.comm.world import World, sched_batch_threads
 from hydraspeed.errors import TrainingError
 
-# Large enough for NCCL to use the channels that a bucket will.
-_CONNECTING_LENGTH = 1 << 22
 _worlds: dict[Any, World] = {}
 
 
@@ -43,12 +39,11 @@ def init_world(timeout: timedelta | None = None, store: dist.Store | None = None
         _choose_interface(cast(dist.ProcessGroup, default).get_group_store(), rank, size)
         if on_gpu:
             _order_nccl_launches()
-        gradients = new_group("nccl" if on_gpu else "gloo", timeout)
-        control, background = new_group("gloo", timeout), new_group("gloo", timeout)
-        world = World(rank, size, local_rank, local_size, device, gradients, control, background, timeout)
-        _worlds[default] = replace(world, node_groups=_node_groups(world, timeout))
-        if on_gpu:
-            _connect(_worlds[default])
+        gradients = _new_group("nccl" if on_gpu else "gloo", timeout)
+        control, background = _new_group("gloo", timeout), _new_group("gloo", timeout)
+        place = rank, size, local_rank, local_size
+        _worlds[default] = World(*place, accelerator_of(device), gradients, control, background, timeout)
+        mesh_of(_worlds[default], size)
     return _worlds[default]
 
 
@@ -60,55 +55,9 @@ def local_place(rank: int, size: int) -> tuple[int, int]:
     return int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size))
 
 
-def _node_groups(
-    world: World, timeout: timedelta | None
-) -> tuple[dist.ProcessGroup, dist.ProcessGroup] | None:
-    per_node, everyone = world.local_size, list(range(world.size))
-    regular = [[per_node, rank % per_node] for rank in everyone]
-    if (
-        world.all_gather([per_node, world.local_rank]) != regular
-        or world.size % per_node
-        or per_node in (1, world.size)
-    ):
-        return None
-    nodes = [everyone[first : first + per_node] for first in range(0, world.size, per_node)]
-    columns = [everyone[local_rank::per_node] for local_rank in range(per_node)]
-    backend = dist.get_backend(world.gradient_group)
-    with sched_batch_threads():
-        intra_node, inter_node = (
-            dist.new_subgroups_by_enumeration(lists, timeout, backend)[0] for lists in (nodes, columns)
-        )
-    return intra_node, inter_node
-
-
-def new_group(backend: str, timeout: timedelta | None = None) -> dist.ProcessGroup:
+def _new_group(backend: str, timeout: timedelta | None = None) -> dist.ProcessGroup:
     with sched_batch_threads():
         return cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=timeout))
-
-
-def set_sched_batch() -> None:
-    """From here on, this thread does not preempt others when it wakes."""
-    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-@contextmanager
-def sched_batch_threads() -> Iterator[None]:
-    """Threads that start in here do not preempt others when they wake.
-
-    gloo's socket thread spins on a lock that a sender holds. When all cores are busy and it has
-    preempted that very sender, each message costs a whole time slice.
-    """
-    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        yield
-        return
-    set_sched_batch()
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def start_default_group(
@@ -145,20 +94,6 @@ def _order_nccl_launches() -> None:
     """Communicators that are at work at once can deadlock otherwise. NCCL reads this from 2.26 on."""
     if torch.version.hip is None:
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
-
-
-def _connect(world: World) -> None:
-    """NCCL connects, and takes memory beside torch's, at the first collective of each kind in each group.
-
-    That must not come after the tuner has measured what is free, nor in the middle of a step.
-    """
-    for group in (world.gradient_group, *(world.node_groups or ())):
-        sent, received = torch.zeros(2, group.size(), _CONNECTING_LENGTH // group.size(), device=world.device)
-        dist.all_reduce(sent, group=group)
-        transport = Transport(group)
-        transport.all_to_all(sent, received, tag=0)
-        transport.all_gather(received, tag=0)
-    torch.cuda.synchronize(world.device)
 
 
 def leave_world() -> None:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hydraspeed.comm.codec import ALIGNMENT, align
-from hydraspeed.comm.exchange import AsyncExchange
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.comm.world import World
 
 
@@ -30,7 +30,7 @@ def from_rows(rows: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
     return torch.sparse_coo_tensor(rows[None], values, shape, is_coalesced=True, check_invariants=False)
 
 
-def average_sparse(parameter: Tensor, exchange: AsyncExchange) -> Tensor:
+def average_sparse(parameter: Tensor, exchange: Exchange) -> Tensor:
     """The mean of the ranks' `parameter.grad`, coalesced. A rank may have none."""
     world = exchange.world
     rows, values = as_rows(parameter.grad, parameter)
@@ -42,7 +42,7 @@ def average_sparse(parameter: Tensor, exchange: AsyncExchange) -> Tensor:
     mean = padded[: math.prod(shape)].view(shape).index_copy_(0, torch.searchsorted(union, rows), values)
     if len(padded):
         buckets = padded.split(exchange.bucket_length(parameter.numel()))
-        for wait in [exchange.all_reduce(bucket, tag) for tag, bucket in enumerate(buckets)]:
+        for wait in [exchange.everyone.all_reduce(bucket, tag) for tag, bucket in enumerate(buckets)]:
             wait()
     return from_rows(union, mean, parameter.shape)
 

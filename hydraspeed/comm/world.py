@@ -1,18 +1,23 @@
 """The ranks of a job, and what they can agree on."""
 
 import math
+import os
+import sys
 import time
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from hydraspeed.comm.small_messages import all_reduce_max
+from hydraspeed.accelerator import Accelerator, set_sched_batch
+from hydraspeed.comm.transport import PointToPoint, Transport
 from hydraspeed.errors import ConfigError, TrainingError
 
 T = TypeVar("T")
@@ -26,7 +31,7 @@ class World:
     size: int
     local_rank: int
     local_size: int
-    device: torch.device
+    accelerator: Accelerator
     # Groups of our own, so that the user's collectives can never pair up with ours.
     gradient_group: dist.ProcessGroup
     # Agreement goes over gloo, so that it costs NCCL no synchronisation.
@@ -35,9 +40,32 @@ class World:
     checkpoint_group: dist.ProcessGroup
     # Of each group, and of any that is made later.
     timeout: timedelta | None
-    # With several nodes of several ranks: the intra-node group, and this local rank's inter-node group.
-    node_groups: tuple[dist.ProcessGroup, dist.ProcessGroup] | None = None
     _places: list[str] = field(default_factory=list)
+
+    @property
+    def device(self) -> torch.device:
+        return self.accelerator.device
+
+    def transport(self, group: dist.ProcessGroup, accelerator: Accelerator) -> Transport:
+        return Transport(group) if accelerator.is_gpu and group.size() > 1 else PointToPoint(group)
+
+    def split(self, partition: list[list[int]], backend: str | None = None) -> dist.ProcessGroup:
+        """New groups, by default of the gradients' kind. Every rank calls this, and gets its own."""
+        backend = backend or dist.get_backend(self.gradient_group)
+        with sched_batch_threads():
+            return cast(
+                dist.ProcessGroup, dist.new_subgroups_by_enumeration(partition, self.timeout, backend)[0]
+            )
+
+    def has_like_nodes(self) -> bool:
+        """Whether each node has the same number of ranks, and those are consecutive."""
+        is_in_place = self.rank % self.local_size == self.local_rank and not self.size % self.local_size
+        *sizes, any_out_of_place = self.max([*signed(self.local_size), not is_in_place])
+        return not (ranks_differ(sizes) or any_out_of_place)
+
+    @cached_property
+    def _control(self) -> Transport:
+        return self.transport(self.control_group, self.accelerator)
 
     def sum(self, values: Sequence[float]) -> list[float]:
         total = torch.tensor(values, dtype=torch.float64, device="cpu")
@@ -53,9 +81,7 @@ class World:
     def max(self, values: Sequence[float]) -> list[float]:
         if self.size == 1 or not values:
             return [float(value) for value in values]
-        return all_reduce_max(
-            torch.tensor(values, dtype=torch.float64, device="cpu"), self.control_group
-        ).tolist()
+        return self._control.maximum(torch.tensor(values, dtype=torch.float64, device="cpu")).tolist()
 
     def all_gather(self, values: Sequence[float]) -> list[list[float]]:
         """Every rank's numbers, in one message."""
@@ -170,13 +196,14 @@ class World:
             packed = torch.empty(tensor.numel(), dtype=tensor.dtype, device=tensor.device)
             packed.view(tensor.shape).copy_(tensor)
             # As bytes, because the backends do not know every type that a buffer may have.
-            group = self.gradient_group if packed.is_cuda else self.control_group
+            group = self.control_group if packed.is_cpu else self.gradient_group
             dist.broadcast(packed.view(torch.uint8), src=source, group=group)
             with torch.inference_mode():  # A cache may have been made in that mode.
                 tensor[unexpanded(tensor)] = packed.view(tensor.shape)[unexpanded(tensor)]
-        if self.size > 1 and any(tensor.is_cuda for tensor in tensors):
+        if self.size > 1:
             # Here, where a supervisor knows the spinning for a wait, and not at the caller's next read.
-            torch.cuda.current_stream().synchronize()
+            for accelerator in set(map(self.accelerator.of, tensors)):
+                accelerator.synchronize()
 
 
 def unexpanded(tensor: torch.Tensor) -> tuple[slice, ...]:
@@ -191,3 +218,21 @@ def signed(value: int) -> list[int]:
 
 def ranks_differ(agreed: Sequence[float]) -> bool:
     return agreed[0] != -agreed[1]
+
+
+@contextmanager
+def sched_batch_threads() -> Iterator[None]:
+    """Threads that start in here do not preempt others when they wake.
+
+    gloo's socket thread spins on a lock that a sender holds. When all cores are busy and it has
+    preempted that very sender, each message costs a whole time slice.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    set_sched_batch()
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

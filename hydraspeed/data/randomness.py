@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from hydraspeed.accelerator import accelerator_of
 from hydraspeed.data.order import Sample, derive_seed
 
 T = TypeVar("T")
@@ -36,8 +37,7 @@ _GENERATORS = (
 def seed_everything(seed: int, device: torch.device) -> None:
     for generator in _GENERATORS:
         generator.seed(seed % 2**32)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+    accelerator_of(device).seed(seed)
 
 
 def seed_step(seed: int, step: int, rank: int, device: torch.device) -> None:

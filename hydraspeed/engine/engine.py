@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hydraspeed.accelerator import Wait
 from hydraspeed.comm.codec import WIRE_DTYPES
-from hydraspeed.comm.exchange import AsyncExchange, Wait
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.comm.world import Flags, World
 from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.average import MovingAverage
@@ -68,9 +69,10 @@ class Engine:
         half = WIRE_DTYPES[settings.precision] if settings.half_weights else None
         self.table = ParameterTable(model, optimizer)
         self._stale_views = StaleViews(self.table)
-        dtype, self.device = prepare(self.table, world, half)
+        dtype, accelerator = prepare(self.table, world, half)
+        self.device = accelerator.device
         require_same_start(self.table, settings, world)
-        self.exchange = AsyncExchange(settings, world, dtype, self.device)
+        self.exchange = Exchange(settings, world, dtype, accelerator)
         self.sharded_optimizer = (
             None if optimizer is None else ShardedOptimizer(optimizer, self.table, self.exchange, settings)
         )
@@ -134,7 +136,7 @@ class Engine:
         assert self.sharded_optimizer is not None
         with self.exchange.clock.phase("optimizer"), self.edits.paused():
             self._check.check(self._agreed)
-            norm = self.grad_norm = gradient_norm(self.table, self.world) / self.loss_scale.value
+            norm = self.grad_norm = gradient_norm(self.table, self.exchange) / self.loss_scale.value
             pending: dict[Entry, Wait] = {}
             applies = math.isfinite(norm) and not self.spikes.observe(norm)
             if applies:

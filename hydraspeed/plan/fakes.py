@@ -6,37 +6,41 @@ times as long for each operation, and is not a plain Parameter, which the engine
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, Literal, Self
-from unittest import mock
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.distributed.tensor import DTensor
-from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.nn import functional
 
 from hydraspeed.plan.live_bytes import LiveBytes, bytes_of
-from hydraspeed.plan.obstacles import ValuesNeeded, is_a_check
+from hydraspeed.plan.obstacles import ValuesNeeded
 from hydraspeed.plan.shapes import Form, Shapes
+from hydraspeed.private.torch import (
+    NEEDS_VALUES,
+    EagerDispatchMode,
+    identity_of,
+    is_in_fake_mode,
+    no_dispatch,
+    real_address,
+    schema_of,
+    without_memory,
+)
 
 _MOST_REAL_VALUES = 1 << 20
 _SHAPES = Shapes()
+_ATTEND: Callable[..., Tensor] = functional.scaled_dot_product_attention
 
 
-class Fakes(TorchDispatchMode):
+class Fakes(EagerDispatchMode):
     """A small result of real tensors stays real, so code may still branch on labels, lengths and masks."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_gpu: bool) -> None:
         super().__init__()
         self.live = LiveBytes()
-        self._is_building = False
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing is compiled, and the wrapper that says so would double each operation's time.
+        self._on_gpu, self._is_strict = on_gpu, False
 
     @contextmanager
     def running(self) -> Iterator[Self]:
@@ -44,32 +48,40 @@ class Fakes(TorchDispatchMode):
             vars(storage)["resized_to"] = size
             self.live.add(storage)
 
-        with (
+        replacements = {
             # FSDP frees and regrows a gathered weight so.
-            mock.patch.object(UntypedStorage, "resize_", resize),
-            mock.patch.object(UntypedStorage, "size", bytes_of),
+            (UntypedStorage, "resize_"): resize,
+            (UntypedStorage, "size"): bytes_of,
             # These reach for the memory without an operation.
-            mock.patch.object(Tensor, "data_ptr", _address),
-            mock.patch.object(UntypedStorage, "data_ptr", lambda storage: storage._cdata << 48),
-            mock.patch.object(Tensor, "tolist", self._reader(Tensor.tolist)),
-            mock.patch.object(Tensor, "numpy", self._reader(Tensor.numpy)),
-            mock.patch.object(
-                Tensor, "__repr__", lambda tensor, **_: f"tensor(..., size={tuple(tensor.shape)})"
-            ),
+            (Tensor, "data_ptr"): _address,
+            (UntypedStorage, "data_ptr"): lambda storage: identity_of(storage) << 48,
+            (Tensor, "tolist"): self._reader(Tensor.tolist),
+            (Tensor, "numpy"): self._reader(Tensor.numpy),
+            (Tensor, "__repr__"): lambda tensor, **_: f"tensor(..., size={tuple(tensor.shape)})",
             # Nothing real is being waited for.
-            mock.patch.object(time, "sleep", lambda seconds: None),
-            torch.compiler.set_stance("force_eager"),
-            self,
-        ):
+            (time, "sleep"): lambda seconds: None,
+            (functional, "scaled_dot_product_attention"): _attend_without_dropout
+            if self._on_gpu
+            else _ATTEND,
+        }
+        with ExitStack() as stack, torch.compiler.set_stance("force_eager"), self:
+            for (owner, name), replacement in replacements.items():
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, replacement)
             yield self
 
-    def build(self, make: Callable[[], nn.Module]) -> nn.Module:
-        """The model with fake weights. First values decide no size, so its code may read them."""
-        self._is_building = True
+    @contextmanager
+    def strictly(self) -> Iterator[None]:
+        """For a task's code, whose sizes may depend on what it reads. Other reads only check the step's health."""
+        outer, self._is_strict = self._is_strict, True
         try:
-            model = make()
+            yield
         finally:
-            self._is_building = False
+            self._is_strict = outer
+
+    def build(self, make: Callable[[], nn.Module]) -> nn.Module:
+        """The model with fake weights."""
+        model = make()
         twins: dict[Tensor, Any] = {}
         for module in model.modules():
             for table in (module._parameters, module._buffers):
@@ -89,7 +101,7 @@ class Fakes(TorchDispatchMode):
             return NotImplemented
         kind, kwargs = _kind(func), kwargs or {}
         # DTensor works out shapes under a mode of its own.
-        if kind == "view" or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+        if kind == "view" or is_in_fake_mode():
             return func(*args, **kwargs)
         if func is torch.ops.aten.index.Tensor:
             args = args[0], [each for index in args[1] for each in _as_positions(index)]
@@ -99,14 +111,14 @@ class Fakes(TorchDispatchMode):
         elif kind == "write":
             for target in _tensors(args[:1]):
                 _forget_values(target)
-            return args[0] if func._schema.returns else None
+            return args[0] if schema_of(func).returns else None
         elif kind == "read":
             self._require_a_check()
             return _healthy_value(args[0]) if len(inputs) == 1 else True
         else:
             try:
                 result = _made(_SHAPES.of(func, args, kwargs), inputs)
-            except (DataDependentOutputException, DynamicOutputShapeException):
+            except NEEDS_VALUES:
                 raise ValuesNeeded from None
         self.count(_tensors([result]))
         return result
@@ -122,13 +134,13 @@ class Fakes(TorchDispatchMode):
         return read_if_possible
 
     def _require_a_check(self) -> None:
-        if not (self._is_building or is_a_check()):
+        if self._is_strict:
             raise ValuesNeeded
 
 
 @cache
 def _kind(func: Any) -> Literal["view", "write", "read", "allocation", "other"]:
-    name = func._schema.name
+    name = schema_of(func).name
     if (
         func.is_view
         or torch.Tag.inplace_view in func.tags
@@ -168,14 +180,6 @@ def _forms(result: Any) -> list[Form]:
     return [form for each in result for form in _forms(each)] if isinstance(result, list | tuple) else []
 
 
-class _WithoutMemory(Tensor):
-    """torch gives a storage without memory only to a class such as this."""
-
-    @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
-        raise ValuesNeeded
-
-
 def _made(result: Any, inputs: list[Tensor]) -> Any:
     if not isinstance(result, Form):
         return (
@@ -190,11 +194,23 @@ def _made(result: Any, inputs: list[Tensor]) -> Any:
         return base.as_strided(result.shape, result.stride, int(base.storage_offset()) + result.offset)
     with no_dispatch():
         length = result.storage_bytes // result.dtype.itemsize
-        flat = Tensor._make_wrapper_subclass(
-            _WithoutMemory, (length,), dtype=result.dtype, device=result.device
-        )
+        flat = without_memory(length, result.dtype, result.device)
         vars(flat.untyped_storage())["is_fake"] = True
         return flat.as_strided(result.shape, result.stride, result.offset)
+
+
+def fake(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """One that is not counted."""
+    size = torch.Size(shape).numel()
+    flat: Tensor = _made(Form((size,), (1,), dtype, 0, size * dtype.itemsize, torch.device("cpu"), None), [])
+    return flat.view(tuple(shape))
+
+
+def _attend_without_dropout(*args: Any, **options: Any) -> Tensor:
+    """A CPU keeps all scores for the sake of dropout, and a GPU's kernel does not."""
+    if len(args) > 4:
+        return _ATTEND(*args[:4], 0.0, *args[5:], **options)
+    return _ATTEND(*args, **options | {"dropout_p": 0.0})
 
 
 def _twin(tensor: Tensor) -> Tensor:
@@ -239,5 +255,5 @@ def _tensors(values: Iterable[Any]) -> list[Tensor]:
 def _address(tensor: Tensor) -> int:
     """Made up, but alike exactly where memory is shared, which is all that the engine asks."""
     if not is_fake(tensor):
-        return torch._C.TensorBase.data_ptr(tensor)
+        return real_address(tensor)
     return int(tensor.untyped_storage().data_ptr() + tensor.storage_offset() * tensor.element_size())

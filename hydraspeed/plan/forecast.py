@@ -50,6 +50,7 @@ class Forecast:
     # 0 if none fits, and None if that is not known.
     largest_mbs: int | None = None
     bytes_sent: int = 0
+    host_mb: float = 0
     # Why the model's passes are left out, if they are.
     obstacle: str | None = None
     # Why `train` would refuse this variant, or it cannot be planned. Nothing else is filled in then.

@@ -1,4 +1,4 @@
-"""Whose code wants a fake tensor's values, and at which line."""
+"""The line of code that wants a fake tensor's values."""
 
 import traceback
 from pathlib import Path
@@ -6,19 +6,11 @@ from pathlib import Path
 import torch
 
 _OURS, _TORCH = f"{Path(__file__).parents[1]}/", f"{Path(torch.__file__).parent}/"
-# Their reads are checks of the step's health, and decide nothing about its size.
-_CHECKERS = tuple(f"{_OURS}{name}" for name in ("engine", "comm", "train", "optim.py"))
 
 
 class ValuesNeeded(RuntimeError):
     def __init__(self) -> None:
         super().__init__("it needs the values of a tensor that depends on the weights")
-
-
-def is_a_check() -> bool:
-    """Whether the read that is under way is the engine's own."""
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
-    return next(each for each in files if not each.startswith((_TORCH, f"{_OURS}plan"))).startswith(_CHECKERS)
 
 
 def explain(error: Exception) -> str:

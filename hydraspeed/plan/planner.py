@@ -8,7 +8,7 @@ import os
 import pickle
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -49,7 +49,7 @@ class Planner:
         self._read = lru_cache(maxsize=2)(self._micro_batch)
         self._is_sparse = False
         batch = self._read(1).batch
-        with Fakes().running() as fakes:
+        with Fakes(question.cluster.on_gpu).running() as fakes:
             model = self._build(fakes)
             # What a task does only in its first pass is not part of a step. A failure will come again.
             with suppress(Exception), torch.no_grad(), workload.notices.listening():
@@ -101,10 +101,11 @@ class Planner:
         room, peaks = question.usable_mb - self.answer.runtime_mb, forecast.peaks_mb
         plan, read = settings.batch.plan(question.cluster.ranks), None if obstacle else self._read
         samples = plan.largest_pass
-        with Fakes().running() as fakes:
+        with Fakes(question.cluster.on_gpu).running() as fakes:
             self._build(fakes)
-            with closing(FakeSteps(self._workload, settings, fakes, read, question.cluster.on_gpu)) as steps:
+            with closing(FakeSteps(self._workload, settings, fakes, read)) as steps:
                 peaks[samples], forecast.bytes_sent = steps.as_configured()
+                forecast.host_mb = steps.host_mb()
                 if obstacle:
                     forecast.largest_mbs = 0 if peaks[samples] > room else None
                 else:
@@ -129,11 +130,10 @@ class Planner:
 def _answer(question: Question, folder: Path) -> Answer:
     global _planner
     world, on_gpu = rank_zero.join(question.cluster), question.cluster.on_gpu
-    patches = [
-        *rank_zero.engine_patches(world, on_gpu),
-        *pretrained_patches(question.variants[0].task, on_gpu),
-    ]
-    with rank_zero.patched(patches):
+    with ExitStack() as stack:
+        for owner, name, replacement in pretrained_patches(question.variants[0].task, on_gpu):
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, replacement)
         _planner = Planner(question, Rank(world, Heartbeat(folder, 0), StopRequest(), Events(folder)))
         gc.collect()
         gc.freeze()

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from hydraspeed.errors import ConfigError
-from hydraspeed.plan.rank_zero import Patch
 from hydraspeed.tasks.hf import head, passes, varlen_attention
 from hydraspeed.tasks.hf.pretrained import Pretrained
 from hydraspeed.tasks.hf_lm import FineTuning
@@ -31,7 +30,7 @@ class _FullSamples:
         return (torch.arange(self.context + 1) + index) % 2
 
 
-def pretrained_patches(task: dict[str, Any], on_gpu: bool) -> list[Patch]:
+def pretrained_patches(task: dict[str, Any], on_gpu: bool) -> list[tuple[Any, str, Any]]:
     build_dataset = FineTuning.build_dataset
 
     def data_or_full_samples(self: FineTuning, split: str) -> Any:

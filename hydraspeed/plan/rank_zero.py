@@ -1,38 +1,81 @@
 """One process as rank 0 of any cluster. No data moves, and every other rank is taken to be its twin."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from itertools import cycle
-from typing import Any, TypeVar, cast
-from unittest import mock
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-import torch.distributed._tools.fake_collectives
 from torch import Tensor
-from torch.nn import functional
-from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import _disable_current_modes
 
-from hydraspeed.comm import algorithms, buffers, codec, exchange
+from hydraspeed.accelerator import HOST, Accelerator, Cuda, Form, Queue, Wait, pack_in_slabs
 from hydraspeed.comm.transport import Transport
 from hydraspeed.comm.world import World
-from hydraspeed.engine.model import half_weights
-from hydraspeed.engine.optim import norm, probe
-from hydraspeed.engine.optim import optimizer as sharded
-from hydraspeed.engine.parallel.fsdp import lockstep
-from hydraspeed.plan.fakes import is_fake, moved
+from hydraspeed.plan.fakes import fake, is_fake
 from hydraspeed.plan.forecast import Cluster
+from hydraspeed.plan.live_bytes import LiveBytes
+from hydraspeed.private.torch import start_fake_group, without_dispatch_modes
 
 T = TypeVar("T")
-# An owner, one of its attributes, and what takes that one's place.
-Patch = tuple[Any, str, Any]
-_CPU, _GPU = torch.device("cpu"), torch.device("cuda")
+
+
+class PlannedAccelerator(Accelerator):
+    """It takes a GPU's or a CPU's decisions, on fake tensors. A CPU build of torch has those only for the CPU."""
+
+    def __init__(self, is_gpu: bool) -> None:
+        super().__init__(HOST)
+        self.is_gpu, self.chunk_length = is_gpu, (Cuda if is_gpu else Accelerator).chunk_length
+        self._stream = 0
+        self.host = LiveBytes()
+
+    def chunks(self, length: int) -> Iterator[slice]:
+        """Work on chunks takes no memory beyond its working space, and would take most of a plan's time."""
+        return iter(())
+
+    def empty(self, length: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(length, dtype=dtype)
+
+    def zeros(self, length: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(length, dtype=dtype)
+
+    def on_host(self, forms: Sequence[Form]) -> list[Tensor]:
+        tensors = [fake(shape, dtype) for shape, dtype in forms]
+        sizes = [each.nbytes for each in tensors]
+        growth = sum(pack_in_slabs(sizes)[0]) / max(1, sum(sizes)) if self.is_gpu else 1
+        for tensor, size in zip(tensors, sizes, strict=True):
+            self.host.add(tensor.untyped_storage(), round(size * growth))
+        return tensors
+
+    def queue(self, most_at_once: int) -> Queue:
+        # A CPU has from one to four threads at work, by how its link keeps up. Each has its own working space.
+        streams = cycle([1] if self.is_gpu else [0, 1])
+
+        def start(work: Callable[[], object]) -> Wait:
+            self._stream = next(streams)
+            work()
+            self._stream = 0
+            return lambda: None
+
+        return start
+
+    def stream(self) -> Hashable:
+        return self._stream
+
+    def has_values(self, tensor: Tensor) -> bool:
+        return not (tensor.is_meta or is_fake(tensor))
+
+    def computing(self) -> AbstractContextManager[object]:
+        return without_dispatch_modes()
 
 
 class TwinWorld(World):
+    def transport(self, group: dist.ProcessGroup, accelerator: Accelerator) -> Transport:
+        return _SilentTransport(group)
+
+    def split(self, partition: list[list[int]], backend: str | None = None) -> dist.ProcessGroup:
+        return super().split(partition[:1], "fake")
+
     def sum(self, values: Sequence[float]) -> list[float]:
         return [float(value) * self.size for value in values]
 
@@ -52,126 +95,30 @@ class TwinWorld(World):
         """Rank 0's values are its own."""
 
 
-class _Unvisited(list[int]):
-    def __iter__(self) -> Iterator[int]:
-        return iter(())
-
-
 class _SilentTransport(Transport):
-    """Its peers count in the bytes that are sent, but no loop visits them."""
-
     def __init__(self, group: dist.ProcessGroup) -> None:
         super().__init__(group)
-        self.peers = _Unvisited(self.peers)
+        self.peers = []  # They count in the bytes that are sent, but no loop need visit them.
+
+    def all_reduce(self, values: Tensor) -> None:
+        pass
+
+    def reduce_scatter(self, rows: Tensor) -> None:
+        pass
 
     def all_to_all(self, outgoing: Tensor, incoming: Tensor, tag: int) -> None:
         pass
 
-    def all_gather(self, rows: Tensor, tag: int) -> None:
-        pass
+    def start_all_gather(self, rows: Tensor, tag: int) -> list[dist.Work]:
+        return []
 
-
-@contextmanager
-def patched(patches: Sequence[Patch]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for patch in patches:
-            stack.enter_context(mock.patch.object(*patch))
-        yield
+    def maximum(self, values: Tensor) -> Tensor:
+        return values
 
 
 def join(cluster: Cluster) -> World:
     """Starts the default process group, which a task may use too."""
-    size, per_node = cluster.ranks, cluster.ranks_per_node
-    dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
-    everyone = cast(dist.ProcessGroup, dist.group.WORLD)
-    levels: Any = None
-    if 1 < per_node < size:
-        levels = dist.new_group(list(range(per_node))), dist.new_group(list(range(0, size, per_node)))
-    return TwinWorld(0, size, 0, per_node, _CPU, everyone, everyone, everyone, None, levels)
-
-
-def engine_patches(world: World, on_gpu: bool) -> list[Patch]:
-    # A CPU has from one to four, by how its link keeps up.
-    threads = _Threads(1 if on_gpu else 2)
-    return [
-        # Fake tensors exist only on this thread, and cannot lie in pages of their own.
-        (exchange.AsyncExchange, "_submit", threads.submit),
-        (algorithms, "threading", threads),
-        (buffers, "_huge_pages", _nothing),
-        (lockstep, "new_group", lambda *_: world.control_group),
-        (lockstep, "all_reduce_max", lambda values, group: values),
-        (sharded, "find_obstacle", _on_real_tensors(probe.find_obstacle)),
-        # These allocate nothing, and would take most of the time: they run once for each peer or chunk.
-        (algorithms, "PointToPoint", _SilentTransport),
-        (algorithms, "Transport", _SilentTransport),
-        (algorithms, "_reduce_scatter", _nothing),
-        *(
-            (kind, name, _nothing)
-            for kind in (codec.Codec, codec.BlockCodec, codec.FusedBlockCodec)
-            for name in ("encode", "decode", "add_decoded")
-        ),
-        (norm, "_CHUNK", 1 << 62),
-        *(_gpu_patches(world) if on_gpu else [(half_weights, "_chunks", lambda *_: ())]),
-    ]
-
-
-def _gpu_patches(world: World) -> list[Patch]:
-    """A CPU build of torch has no fake GPU tensors. So where the sizes depend on the device, name a GPU."""
-    attend: Callable[..., Tensor] = functional.scaled_dot_product_attention
-
-    def algorithm_for(settings: Any, world: World, dtype: torch.dtype, device: torch.device) -> Any:
-        with mock.patch.object(dist, "get_backend", return_value="nccl"):
-            return algorithms.algorithm_for(settings, replace(world, device=_GPU), dtype, _GPU)
-
-    def bucket_length(mb: float | None, values: int, ranks: int, device: torch.device, itemsize: int) -> int:
-        return algorithms.bucket_length(mb, values, ranks, _GPU, itemsize)
-
-    def attend_without_dropout(*args: Any, **options: Any) -> Tensor:
-        """A CPU keeps all scores for the sake of dropout, and a GPU's kernel does not."""
-        return (
-            attend(*args[:4], 0.0, *args[5:], **options)
-            if len(args) > 4
-            else attend(*args, **options | {"dropout_p": 0.0})
-        )
-
-    return [
-        (exchange, "algorithm_for", algorithm_for),
-        (exchange, "bucket_length", bucket_length),
-        (codec, "_CPU_CHUNK", math.inf),
-        (half_weights, "_CHUNK", 1 << 62),
-        (functional, "scaled_dot_product_attention", attend_without_dropout),
-    ]
-
-
-def _nothing(*_: Any, **__: Any) -> None:
-    return None
-
-
-class _Threads:
-    """Exchanges run at once, and in turn as each of that many threads, which keep buffers of their own."""
-
-    def __init__(self, count: int) -> None:
-        self._turns, self._current = cycle(range(count)), 0
-
-    def get_ident(self) -> int:
-        return self._current
-
-    def submit(self, work: Callable[[], object]) -> exchange.Wait:
-        self._current = next(self._turns)
-        work()
-        self._current = 0
-        return _nothing
-
-
-def _on_real_tensors(find_obstacle: Callable[..., T]) -> Callable[..., T]:
-    """The trial of an optimizer needs values, and makes them up itself for weights that are on the meta device."""
-    crop = probe._cropped
-
-    def cropped(tensor: Tensor, device: torch.device) -> Tensor:
-        return crop(moved(tensor, "meta") if is_fake(tensor) else tensor, device)
-
-    def find(*args: Any, **options: Any) -> T:
-        with _disable_current_modes(), mock.patch.object(probe, "_cropped", cropped):
-            return find_obstacle(*args, **options)
-
-    return find
+    everyone, accelerator = start_fake_group(cluster.ranks), PlannedAccelerator(cluster.on_gpu)
+    return TwinWorld(
+        0, cluster.ranks, 0, cluster.ranks_per_node, accelerator, everyone, everyone, everyone, None
+    )

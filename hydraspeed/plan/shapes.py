@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._pytree import tree_map_only
+
+from hydraspeed.private.torch import FakeTensor, FakeTensorMode, tree_map_only
 
 
 class Form(NamedTuple):

@@ -7,14 +7,15 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from hydraspeed.config.batch import ceil_div
 from hydraspeed.config.schema import Settings
 from hydraspeed.data.batches import MicroBatch
+from hydraspeed.engine.checkpoint.checkpointer import Checkpointer
 from hydraspeed.engine.model.blocks import find_blocks
 from hydraspeed.plan.fakes import Fakes
+from hydraspeed.plan.rank_zero import PlannedAccelerator
+from hydraspeed.private.torch import tree_leaves, without_dispatch_modes
 from hydraspeed.tasks.protocol import Task
 from hydraspeed.tracking.memory import MB
 from hydraspeed.train.step import Stepper
@@ -33,7 +34,6 @@ class FakeSteps:
         settings: Settings,
         fakes: Fakes,
         read: Callable[[int], MicroBatch] | None,
-        on_gpu: bool,
     ) -> None:
         """`read` gives a micro-batch of that many samples. Without it, the model's passes are left out."""
         self._fakes, self._read = fakes, read or (lambda samples: MicroBatch(None, samples, {}))
@@ -43,9 +43,13 @@ class FakeSteps:
             task = cast(Task, _WeightsOnly(model, task.blocks(model)))
         self._all_passes = task.represents and not self._plan.group
         self._engine = workload.build_engine(settings.model_copy(update={"compile": False}))
-        self._stepper = Stepper(task, self._engine, workload.world, settings, passes_apart=True)
+        self._stepper = Stepper(
+            cast(Task, _Strict(task, fakes)), self._engine, workload.world, settings, passes_apart=True
+        )
+        self._accelerator = cast(PlannedAccelerator, workload.world.accelerator)
+        self._omitted = workload.omits_frozen_weights or workload.rebuildable
         self._step(1, 1)  # It makes the optimizer's state.
-        if on_gpu and settings.zero.offload:
+        if self._accelerator.is_gpu and settings.zero.offload:
             self._leave_out_the_host()
 
     def close(self) -> None:
@@ -63,10 +67,17 @@ class FakeSteps:
         peak, sent = self._step(plan.largest_pass, passes)
         return peak, sent[-1] + (plan.gas - passes) * (sent[2] - sent[1] if plan.gas > passes else 0)
 
+    def host_mb(self) -> float:
+        """What a rank keeps in host memory: a checkpoint's copy, and what is offloaded."""
+        host = self._accelerator.host
+        host.peak = host.now
+        Checkpointer(self._engine).rehearse_save(self._omitted)
+        return host.peak / MB
+
     def _step(self, samples: int, passes: int) -> tuple[float, list[int]]:
         """A logged one, which needs the most. Returns its peak, and the bytes sent before each pass and by the end."""
         engine, live, sent = self._engine, self._fakes.live, []
-        with _disable_current_modes():
+        with without_dispatch_modes():
             micro_batch = self._read(samples)
         self._fakes.count(each for each in tree_leaves(micro_batch.batch) if isinstance(each, Tensor))
         gc.collect()
@@ -88,8 +99,19 @@ class FakeSteps:
             master.tensor for entry in engine.table if apart and entry.shards for master in entry.masters
         ]
         for tensor in (*masters, *tree_leaves(list(engine.optimizer.state.values()))):
-            if isinstance(tensor, Tensor):
-                self._fakes.live.leave_out(tensor.untyped_storage())
+            if isinstance(tensor, Tensor) and self._fakes.live.leave_out(tensor.untyped_storage()):
+                self._accelerator.host.add(tensor.untyped_storage())
+
+
+class _Strict:
+    """A task whose code may not read fake values."""
+
+    def __init__(self, task: Task, fakes: Fakes) -> None:
+        self._task, self._fakes = task, fakes
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._task, name)
+        return self._fakes.strictly()(found) if callable(found) else found
 
 
 class _WeightsOnly:

@@ -21,6 +21,7 @@ class Row:
     memory_mb: float
     largest_mbs: int | None
     bytes_sent: int
+    host_memory_mb: float
     state_only: bool
 
 
@@ -41,6 +42,7 @@ class Summary:
                 round(forecast.peaks_mb[self._samples], 3),
                 forecast.largest_mbs,
                 forecast.bytes_sent,
+                round(forecast.host_mb, 3),
                 forecast.obstacle is not None,
             )
             for variant, forecast in zip(question.variants, answer.forecasts, strict=True)
@@ -94,7 +96,14 @@ class Summary:
             "Batch": f"{batch.size} samples, {batch.largest_share} on a rank: mbs {batch.mbs}, gas {batch.gas}",
         }
         yield {"kind": "facts", "rows": list(facts.items())}
-        columns = ["stage", "recompute", f"peak MB at mbs {batch.mbs}", "largest mbs", "MB sent in a step"]
+        columns = [
+            "stage",
+            "recompute",
+            f"peak MB at mbs {batch.mbs}",
+            "largest mbs",
+            "MB sent in a step",
+            "host MB",
+        ]
         yield _note("")
         yield {"kind": "table", "columns": columns, "rows": list(map(self._cells, self.rows))}
         yield _note("")
@@ -113,6 +122,10 @@ class Summary:
             f"A rank has {limit.mb:,.0f} MB ({limit.origin}). The peak counts only tensors, which may take "
             f"{room:,.0f} MB: the allowance is {answer.runtime_mb:,.0f} MB for the runtime, and "
             f"{1 - question.usable_mb / limit.mb:.0%} for fragmentation."
+        )
+        yield _note(
+            "Host MB is what each rank also keeps in host memory: a checkpoint's copy, and what is offloaded. A node "
+            f"needs {question.cluster.ranks_per_node} times that, beside the data."
         )
         yield _note(
             "These are predictions from fake tensors. They have been checked against real runs on CPUs, but not on a "
@@ -137,7 +150,9 @@ class Summary:
         if settings.compile:
             yield _note("The figures are those without compile=true, which mostly needs less.")
         if settings.zero.offload and question.cluster.on_gpu:
-            yield _note("With zero.offload, reduced gradients are counted as if they stayed on the GPU.")
+            yield _note(
+                "At stage 3 with zero.offload, reduced gradients are counted as if they stayed on the GPU."
+            )
 
     def _cells(self, row: Row) -> list[Any]:
         largest = {None: "unknown", 0: "none fits", self._batch.largest_share: f"{row.largest_mbs} (all)"}
@@ -147,6 +162,7 @@ class Summary:
             _size(row.memory_mb) + " (state only)" * row.state_only,
             largest.get(row.largest_mbs, row.largest_mbs),
             _size(row.bytes_sent / 2**20),
+            _size(row.host_memory_mb),
         ]
 
     def _verdict(self) -> str:

@@ -145,10 +145,7 @@ class CoupledPasses:
             engine.finish_update()
             with engine.exchange.clock.phase("exchange"):
                 # As bytes, because the backends do not know every type.
-                for work in engine.exchange.start_all_gather_now(
-                    padded.view(len(lengths), -1).view(torch.uint8)
-                ):
-                    work.wait()
+                engine.exchange.everyone.all_gather_here(padded.view(len(lengths), -1).view(torch.uint8))()
         if own.requires_grad:
             # The engine averages over ranks. That is right for the loss's own parameters, whose gradient every
             # rank has whole. These rows' share of the rest only this rank has.

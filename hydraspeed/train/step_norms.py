@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from hydraspeed.comm.process_groups import new_group
 from hydraspeed.comm.world import World
 from hydraspeed.data.batches import MicroBatch
 from hydraspeed.engine.engine import Engine
@@ -60,8 +59,7 @@ class _WholeStep(Norms):
         self.has_collectives = engine.world.size > 1
         if self.has_collectives and engine.world not in _groups:
             # Its own, since other threads send the gradients meanwhile.
-            backend = dist.get_backend(engine.world.gradient_group)
-            _groups[engine.world] = new_group(backend, engine.world.timeout)
+            _groups[engine.world] = engine.world.split([list(range(engine.world.size))])
         self._passes, self._is_dummy = 1, False
         self._mismatches: list[Tensor] = []
 

@@ -177,7 +177,7 @@ def _read(tensor):
 
 
 def _follow_storages():
-    resize, clone = UntypedStorage.resize_, UntypedStorage.clone
+    resize, clone, cut = UntypedStorage.resize_, UntypedStorage.clone, UntypedStorage.__getitem__
 
     def resize_(storage, size):
         if (block := getattr(storage, "block", None)) is not None:
@@ -192,7 +192,13 @@ def _follow_storages():
             return clone(storage)
         return torch.empty(0, dtype=torch.uint8, device=CPU).set_(storage).clone().untyped_storage()
 
-    UntypedStorage.resize_, UntypedStorage.clone = resize_, copy
+    def part(storage, index):
+        found = cut(storage, index)
+        if hasattr(storage, "block") and isinstance(index, slice):
+            found.block, found.offset = storage.block, getattr(storage, "offset", 0) + (index.start or 0)
+        return found
+
+    UntypedStorage.resize_, UntypedStorage.clone, UntypedStorage.__getitem__ = resize_, copy, part
 
 
 def _use_the_cpus_autocast():

@@ -137,7 +137,8 @@ def touch(tensor, timeline, writes, name):
         last = start + sum(
             (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
         )
-    block.touch(timeline, start * tensor.element_size(), (last + 1) * tensor.element_size(), writes, name)
+    origin, size = getattr(storage_of(tensor), "offset", 0), tensor.element_size()
+    block.touch(timeline, origin + start * size, origin + (last + 1) * size, writes, name)
 
 
 @contextmanager

@@ -49,6 +49,14 @@ def released(gpus, tmp_path):
     gpus(2).close()
 
 
+def test_half_weights_take_18_bytes(gpus):
+    assert max(gpus(2).run(peak_bytes_for_a_parameter, "hydraspeed")) < 19
+
+
+def test_a_pass_that_departs_from_its_plan_has_no_race(gpus):
+    gpus(2).run(depart_from_the_plan, "hydraspeed")
+
+
 @pytest.mark.slow
 def test_the_release_takes_27_bytes(gpus, released):
     assert gpus(2).run(peak_bytes_for_a_parameter, released) == pytest.approx([27, 27], abs=0.5)

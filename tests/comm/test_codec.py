@@ -4,8 +4,9 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hydraspeed.accelerator import HOST, Accelerator, Cuda
 from hydraspeed.comm.algorithms import ScaledAlgorithm
-from hydraspeed.comm.codec import ALIGNMENT, WIRE_DTYPES, codec_for, scratch_length
+from hydraspeed.comm.codec import ALIGNMENT, WIRE_DTYPES, codec_for
 from hydraspeed.comm.transport import PointToPoint, Transport
 
 # The largest error of one rounding, relative to the largest value of a block.
@@ -13,9 +14,9 @@ ROUNDING = {"fp32": 0.0, "fp16": 2.0**-11, "bf16": 2.0**-8, "int8": 0.5 / 127}
 
 
 def round_trip(wire, values, fused=False):
-    codec = codec_for(WIRE_DTYPES[wire], fused)
+    codec = codec_for(WIRE_DTYPES[wire], (Cuda if fused else Accelerator)(HOST))
     message = torch.empty(codec.message_length(len(values)), dtype=codec.dtype)
-    scratch = torch.empty(scratch_length(len(values), values.device))
+    scratch = torch.empty(min(len(values), codec.accelerator.chunk_length))
     codec.encode(values, message, scratch)
     decoded, added = torch.empty_like(values), torch.zeros_like(values)
     codec.decode(message, decoded)
@@ -55,7 +56,9 @@ def test_the_collectives_that_gpus_use_give_the_same_bits_as_direct_sends(ranks,
         values = torch.randn(ALIGNMENT * 12, generator=torch.Generator().manual_seed(dist.get_rank()))
         results = [values.clone(), values.clone()]
         for transport, result in zip((Transport, PointToPoint), results, strict=True):
-            ScaledAlgorithm(transport(dist.group.WORLD), codec_for(WIRE_DTYPES[wire])).all_reduce(result, 0)
+            ScaledAlgorithm(
+                transport(dist.group.WORLD), codec_for(WIRE_DTYPES[wire], Accelerator(HOST))
+            ).all_reduce(result, 0)
         return torch.equal(*results) and not torch.equal(values, results[0])
 
     assert all(ranks(3).run(work))

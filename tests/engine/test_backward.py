@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hydraspeed
-from hydraspeed.comm.exchange import AsyncExchange
+from hydraspeed.comm.exchange import Channel
 from hydraspeed.errors import ConfigError, TrainingError
 from tests.engine.oracle import (
     STAGES,
@@ -183,7 +183,7 @@ def with_slow_collectives(script, without_the_wait_in=None, **options):
         return start_slowly
 
     names = ("all_reduce", "reduce_scatter", "all_gather")
-    with mock.patch.multiple(AsyncExchange, **{name: slow(getattr(AsyncExchange, name)) for name in names}):
+    with mock.patch.multiple(Channel, **{name: slow(getattr(Channel, name)) for name in names}):
         # More buckets than stage 2 keeps in flight.
         state = through_engine(script, reduce_bucket_mb=0.0005, **options)
     catch_up()

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from hydraspeed.accelerator import accelerator_of
 from hydraspeed.comm.algorithms import ScaledAlgorithm
 from hydraspeed.comm.codec import WIRE_DTYPES, codec_for
 from hydraspeed.comm.transport import Transport
@@ -76,7 +77,8 @@ def test_the_exchange_on_nccl(ranks, wire):
         values = torch.randn(1 << 20, device="cuda") * 1e-9
         result = values.clone()
         ScaledAlgorithm(
-            Transport(dist.new_group(backend="nccl")), codec_for(WIRE_DTYPES[wire], fused=True)
+            Transport(dist.new_group(backend="nccl")),
+            codec_for(WIRE_DTYPES[wire], accelerator_of(values.device)),
         ).all_reduce(result, 0)
         return float((result - values).norm() / values.norm())
 

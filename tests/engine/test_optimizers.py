@@ -2,13 +2,11 @@
 
 import copy
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from hydraspeed.engine.optim import masters, whole_masters
 from hydraspeed.errors import ConfigError
 from tests.engine.cases import case
 from tests.engine.optimizers import POOLED, SEPARABLE, Lamb, OddState
@@ -88,24 +86,24 @@ def test_a_script_resets_state_by_parameter(loop, net):
     return loop.train(2)
 
 
-def with_masters_apart(script, **options):
-    """On a CPU an offloaded master is the shard itself. This makes it a copy, as it is beside a GPU."""
-    with (
-        mock.patch.object(masters, "is_accelerator", return_value=True),
-        mock.patch.object(whole_masters, "is_accelerator", return_value=True),
-    ):
-        return through_engine(script, **options)
+def on_a_gpu(script, **options):
+    """On a CPU an offloaded master is the shard itself, and beside a GPU a copy."""
+
+    def with_inputs_there(engine, *where):
+        with engine.register_forward_pre_hook(lambda _, inputs: inputs[0].cuda()):
+            script(engine, *where)
+
+    return {name: each.cpu() for name, each in through_engine(with_inputs_there, **options).items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("mode", ["1+offload", "2+offload"])
 @pytest.mark.parametrize("make", [sgd, Lamb])
-def test_edited_weights_reach_offloaded_masters(ranks, make, mode, size):
+def test_edited_weights_reach_offloaded_masters(gpus, make, mode, size):
     def script(engine, step, rank, micro):
         if step == 1:
             engine.module.first.weight.data.clamp_(-0.1, 0.1)
         summed(engine, step, rank, micro)
 
-    assert_like_oracle(
-        ranks(size), script, runner=with_masters_apart, make_optimizer=make, stage=mode, tolerance=1e-5
-    )
+    assert_like_oracle(gpus(size), script, runner=on_a_gpu, make_optimizer=make, stage=mode, tolerance=1e-5)

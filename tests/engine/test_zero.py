@@ -81,7 +81,7 @@ def test_gradients_travel_in_the_wire_type_and_weights_do_not(ranks, wire, stage
 @every_stage
 def test_bf16_training_never_puts_fp16_on_the_wire(ranks, stage):
     def wire_type():
-        return build(stage=stage, bf16={"enabled": True})._engine.exchange._algorithm._codec.dtype
+        return build(stage=stage, bf16={"enabled": True})._engine.exchange.shards.algorithm._codec.dtype
 
     assert ranks(2).run(wire_type) == [torch.bfloat16] * 2
 

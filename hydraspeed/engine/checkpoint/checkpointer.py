@@ -23,7 +23,7 @@ from hydraspeed.engine.engine import Engine
 class Checkpointer:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._saver = Saver(engine.world)
+        self._saver = Saver(engine.exchange)
 
     @property
     def is_saving(self) -> bool:

@@ -13,7 +13,7 @@ from hydraspeed.engine.engine import Engine
 
 
 def capture_randomness(engine: Engine) -> dict[str, Part]:
-    states = _random_states(engine.device).items()
+    states = _random_states(engine.exchange.accelerator.rng_state()).items()
     return {
         f"random/{engine.world.rank}/{name}": Part.whole(state, replicated=False) for name, state in states
     }
@@ -29,11 +29,10 @@ def restore_randomness(engine: Engine, checkpoint: Checkpoint) -> None:
     random.setstate((3, tuple(map(int, words)), None if np.isnan(gauss) else gauss))
     *words, position, has_gauss, gauss = states["numpy"].tolist()
     np.random.set_state(("MT19937", np.array(words, dtype=np.uint32), int(position), int(has_gauss), gauss))
-    if "cuda" in states and engine.device.type == "cuda":
-        torch.cuda.set_rng_state(states["cuda"], engine.device)
+    engine.exchange.accelerator.set_rng_state(states.get("cuda"))
 
 
-def _random_states(device: torch.device) -> dict[str, Tensor]:
+def _random_states(of_the_device: Tensor | None) -> dict[str, Tensor]:
     _, words, gauss = random.getstate()
     numpy_state: Any = np.random.get_state()
     states = {
@@ -41,4 +40,4 @@ def _random_states(device: torch.device) -> dict[str, Tensor]:
         "python": torch.tensor([*words, np.nan if gauss is None else gauss], dtype=torch.float64),
         "numpy": torch.tensor([*numpy_state[1].tolist(), *numpy_state[2:]], dtype=torch.float64),
     }
-    return states | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+    return states | ({} if of_the_device is None else {"cuda": of_the_device})

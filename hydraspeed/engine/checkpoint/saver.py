@@ -10,16 +10,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from hydraspeed import ownership
-from hydraspeed.comm.world import World
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.disk import exists_now, wait_until
 from hydraspeed.engine.checkpoint.format import VALUES, fingerprint
-from hydraspeed.engine.checkpoint.parts import Index, Part, PartSavePlanner
+from hydraspeed.engine.checkpoint.parts import Part, PartSavePlanner
 from hydraspeed.engine.checkpoint.shared_folder import require_shared
 from hydraspeed.errors import CheckpointError
 from hydraspeed.files import write_json
@@ -33,10 +32,10 @@ class State:
 
 
 class Saver:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, exchange: Exchange) -> None:
+        self._world, self._accelerator = exchange.world, exchange.accelerator
         # Kept between saves: filling fresh pages takes several times as long as the copy itself.
-        self._copies: dict[tuple[str, Index], Tensor] = {}
+        self._copies: list[Tensor] = []
         self._thread: threading.Thread | None = None
         self._error: CheckpointError | None = None
 
@@ -67,18 +66,21 @@ class Saver:
                 writer = loads.index(min(loads))
                 loads[writer] += part.shape.numel()
             if writer == self._world.rank:
-                views = {corner: self._copy((name, corner), view) for corner, view in part.views.items()}
-                own[name] = replace(part, views=views)
-        if torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()
-        return State(own, state.values)
-
-    def _copy(self, key: tuple[str, Index], view: Tensor) -> Tensor:
-        held = self._copies.get(key)
-        if held is None or (held.shape, held.dtype) != (view.shape, view.dtype):
-            held = torch.empty(view.shape, dtype=view.dtype, device="cpu", pin_memory=view.is_cuda)
-            self._copies[key] = held
-        return held.copy_(view, non_blocking=True)
+                own[name] = part
+        views = [view for part in own.values() for view in part.views.values()]
+        forms = [(view.shape, view.dtype) for view in views]
+        if forms != [(each.shape, each.dtype) for each in self._copies]:
+            self._copies.clear()
+            self._copies += self._accelerator.on_host(forms)
+        for held, view in zip(self._copies, views, strict=True):
+            held.copy_(view, non_blocking=True)
+        self._accelerator.synchronize()
+        copies = iter(self._copies)
+        held_parts = {
+            name: replace(part, views=dict(zip(part.views, copies, strict=False)))
+            for name, part in own.items()
+        }
+        return State(held_parts, state.values)
 
     def _save(self, state: State, folder: Path, mark_latest: bool) -> None:
         first = self._world.rank == 0

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hydraspeed.accelerator import accelerator_of
 from hydraspeed.engine.parameters import Entry
 from hydraspeed.errors import TrainingError
 
@@ -59,7 +60,7 @@ class _Checked:
         unit = (gradient.double() / largest).to(gradient.dtype)
         results = []
         for factor in (0, _SMALL, _SMALL, _LARGE):
-            with torch.random.fork_rng([gradient.device] if gradient.is_cuda else []):
+            with accelerator_of(gradient.device).fork_rng():
                 results.append(apply(unit * factor).double().nan_to_num())
         added = results[0] * self._may_add
         small, again, large = (

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from hydraspeed.accelerator import accelerator_of
 from hydraspeed.engine.model.hooks import Hooks, OfThisModel
 from hydraspeed.engine.parameters import Entry, Master, ParameterTable
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 # Their kernels want weights at least as wide as their input and their buffers, and a CPU's autocast leaves them alone.
 _NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
-# For a CPU's cache.
-_CHUNK = 1 << 18
+_LEAST_CHUNK, _MOST_CHUNKS = 1 << 18, 32
 
 
 def narrow(parameter: Tensor, values: Tensor) -> None:
@@ -65,26 +65,35 @@ def warn_of_view() -> None:
 @torch.no_grad()
 def take_edits(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
     """By comparing values, since an edit through `.data` leaves no other trace."""
-    if not masters:
+    if masters and accelerator_of(masters[0].device).is_gpu:
+        _take_edits_unseen(masters, weights)
         return
-    if masters[0].is_cpu:
-        for master, weight in zip(masters, weights, strict=True):
-            for full, half in _chunks(master, weight.cpu()):
-                if not _same_bits(rounded := full.to(half.dtype), half):
-                    full.copy_(torch.where(rounded == half, full, half))
-    elif len(masters) == 1:
-        torch.where(masters[0].to(weights[0].dtype) == weights[0], masters[0], weights[0], out=masters[0])
-    else:  # In a few launches, and without asking the device for an answer.
-        full, half = (torch.cat([each.reshape(-1) for each in tensors]) for tensors in (masters, weights))
-        take_edits([full], [half])
-        parts = zip(full.split([each.numel() for each in masters]), masters, strict=True)
-        torch._foreach_copy_(list(masters), [part.view(master.shape) for part, master in parts])
+    for master, weight in zip(masters, weights, strict=True):
+        pairs = [(master, weight := weight.cpu())]
+        if master.is_contiguous() and weight.is_contiguous():
+            chunks = accelerator_of(master.device).chunks(master.numel())
+            pairs = [(master.view(-1)[chunk], weight.view(-1)[chunk]) for chunk in chunks]
+        for full, half in pairs:
+            if not _same_bits(rounded := full.to(half.dtype), half):
+                full.copy_(torch.where(rounded == half, full, half))
 
 
-def _chunks(master: Tensor, weight: Tensor) -> "zip[tuple[Tensor, Tensor]]":
-    if master.is_contiguous() and weight.is_contiguous():
-        return zip(master.view(-1).split(_CHUNK), weight.view(-1).split(_CHUNK), strict=True)
-    return zip([master], [weight], strict=True)
+def _take_edits_unseen(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+    """Without asking the device for an answer. Small tensors go together and large ones in parts, to bound memory."""
+    length = max(_LEAST_CHUNK, sum(map(Tensor.numel, masters)) // _MOST_CHUNKS)
+    batches, filled = list[list[tuple[Tensor, Tensor]]]([[]]), 0
+    for master, weight in zip(masters, weights, strict=True):
+        master, weight = torch.atleast_1d(master, weight)
+        rows = max(1, length * len(master) // max(1, master.numel()))
+        for pair in zip(master.split(rows), weight.split(rows), strict=True):
+            if (filled := filled + pair[0].numel()) > length and batches[-1]:
+                batches, filled = [*batches, []], pair[0].numel()
+            batches[-1].append(pair)
+    for batch in batches:
+        parts = [part for part, _ in batch]
+        full, half = (torch.cat([each.reshape(-1) for each in side]) for side in zip(*batch, strict=True))
+        taken = torch.where(full.to(half.dtype) == half, full, half).split([each.numel() for each in parts])
+        torch._foreach_copy_(parts, [each.view(part.shape) for each, part in zip(taken, parts, strict=True)])
 
 
 def _same_bits(first: Tensor, second: Tensor) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from hydraspeed.accelerator import Accelerator, accelerator_of
 from hydraspeed.comm.world import World
 from hydraspeed.engine.aliases import overlapping
 from hydraspeed.engine.model.half_weights import HALF_TYPES, narrow
@@ -27,9 +28,7 @@ def promote(tensors: Iterable[Tensor]) -> None:
             tensor.grad_dtype = tensor.dtype
 
 
-def prepare(
-    table: ParameterTable, world: World, half: torch.dtype | None
-) -> tuple[torch.dtype, torch.device]:
+def prepare(table: ParameterTable, world: World, half: torch.dtype | None) -> tuple[torch.dtype, Accelerator]:
     """Check the model, and widen half weights. Returns the trainable parameters' type, and where they will be.
 
     With `half`, buffers keep their type and frozen weights get that one.
@@ -41,7 +40,8 @@ def prepare(
         raise ConfigError("The model is sharded already, by an earlier engine or by FSDP. Build a new one.")
     tensors = [*(entry.parameter for entry in entries), *table.model.buffers()]
     real = (entry.parameter.device for entry in entries if not entry.parameter.is_meta)
-    device = world.device if world.device.type == "cuda" else next(real, world.device)
+    # Ranks that share a GPU cannot have NCCL, so theirs is a CPU's world.
+    device = world.device if world.accelerator.is_gpu else next(real, world.device)
     world.raise_on_all(lambda: _refuse_what_cannot_be_placed(entries, tensors, device))
     if half is None:
         promote(tensors)
@@ -59,7 +59,7 @@ def prepare(
         raise ConfigError(
             f"half_weights keeps fp32 masters, and cannot train {trainable[0].name}, which is {dtype}."
         )
-    return dtype, device
+    return dtype, world.accelerator if device == world.device else accelerator_of(device)
 
 
 def full_precision_only(table: ParameterTable) -> set[Tensor]:
@@ -140,10 +140,10 @@ class Placer:
     Each is filled under a seed of its own, so the values are the same in whatever order modules come.
     """
 
-    def __init__(self, model: nn.Module, world: World, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, world: World, accelerator: Accelerator) -> None:
         self._model = model
         self._world = world
-        self._device = device
+        self._accelerator, self._device = accelerator, accelerator.device
         self._names = {module: name for name, module in model.named_modules()}
         has_meta = any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers()))
         self._seed = world.broadcast_object(int(torch.randint(2**31, (), device="cpu"))) if has_meta else 0
@@ -213,12 +213,10 @@ class Placer:
 
         for tensor in unfilled().values():
             tensor.fill_(torch.nan if tensor.is_floating_point() else integer_fill)
-        on_gpu = self._device.type == "cuda"
-        with torch.random.fork_rng([self._device] if on_gpu else []):
+        with self._accelerator.fork_rng():
             seed = zlib.crc32((self._names[module] or "the model").encode(), self._seed)
             torch.default_generator.manual_seed(seed)
-            if on_gpu:
-                torch.cuda.manual_seed(seed)
+            self._accelerator.seed(seed)
             # torch's attention layer has it under the private name.
             reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
             if reset is not None:

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-import torch
-
+from hydraspeed.accelerator import Accelerator
 from hydraspeed.engine.parameters import Entry, Master
 
 
@@ -22,20 +21,17 @@ class Masters(Protocol):
 class ShardMasters:
     """For optimizers that treat each value on its own. A master is a shard, or its copy in host memory."""
 
-    def __init__(self, offload: bool, device: torch.device) -> None:
+    def __init__(self, accelerator: Accelerator, offload: bool, weights_are_sharded: bool) -> None:
+        """Weights that exist only in shards are offloaded where they are made."""
         self._offload = offload
-        self._device = device
+        self._are_copies = offload and accelerator.is_gpu and not weights_are_sharded
+        self._accelerator = accelerator
 
     def add(self, entries: Sequence[Entry]) -> None:
         shards = [shard for entry in entries for shard in entry.shards or ()]
         tensors = [shard.weight for shard in shards]
-        if self._offload and shards and is_accelerator(tensors[0].device):
-            # One block, since the allocator of pinned memory rounds each up to a power of two.
-            lengths = [len(weight) for weight in tensors]
-            block = torch.empty(
-                sum(lengths), dtype=tensors[0].dtype, device="cpu", pin_memory=tensors[0].is_cuda
-            )
-            tensors = list(block.split(lengths))
+        if self._are_copies:
+            tensors = self._accelerator.on_host([(each.shape, each.dtype) for each in tensors])
         masters = dict(zip(shards, tensors, strict=True))
         for entry in entries:
             entry.masters = [Master(masters[shard], shard.start) for shard in entry.shards or ()]
@@ -48,8 +44,8 @@ class ShardMasters:
                     # The script may have loaded or edited weights, and an edit through `.data` leaves no trace.
                     if master is not shard.weight:
                         master.copy_(shard.weight, non_blocking=True)
-        if self._offload and self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()
+        if self._offload:
+            self._accelerator.synchronize()
 
     def store(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
@@ -57,7 +53,3 @@ class ShardMasters:
                 if master is not shard.weight and shard.grad is not None:
                     shard.weight.copy_(master, non_blocking=True)
                 master.grad = None
-
-
-def is_accelerator(device: torch.device) -> bool:
-    return device.type != "cpu"

@@ -3,21 +3,19 @@
 import math
 from collections.abc import Iterable, Sequence
 
-import torch
 from torch import Tensor
 
-from hydraspeed.comm.world import World
+from hydraspeed.accelerator import Accelerator
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.engine.parameters import GradientHolder, ParameterTable
 
-# The error of an fp32 sum grows with its length; chunks of this length are added up in fp64.
-_CHUNK = 1 << 20
 
-
-def gradient_norm(table: ParameterTable, world: World) -> float:
+def gradient_norm(table: ParameterTable, exchange: Exchange) -> float:
     """Of the reduced gradient, with the same bits on every rank."""
-    total = square_sum(gradient_values(table.replicated()))
+    total = _square_sum(gradient_values(table.replicated()), exchange.accelerator)
     if any(entry.shards is not None for entry in table):
-        total += sum(own for [own] in world.all_gather([square_sum(gradient_values(table.shards()))]))
+        own = _square_sum(gradient_values(table.shards()), exchange.accelerator)
+        total += sum(term for [term] in exchange.world.all_gather([own]))
     return math.sqrt(total)
 
 
@@ -27,17 +25,10 @@ def gradient_values(holders: Iterable[GradientHolder]) -> list[Tensor]:
     return [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
 
 
-def square_sum(tensors: Sequence[Tensor]) -> float:
-    """Not finite exactly if a value is not. On CUDA, this is the one point at which a step synchronises."""
-    if not tensors:
-        return 0.0
-    if tensors[0].is_cuda:
-        total = torch.stack(torch._foreach_norm(list(tensors))).double().square().sum().item()
-    else:
-        flats = (tensor.reshape(-1) for tensor in tensors)
-        chunks = (chunk for flat in flats for chunk in (flat.split(_CHUNK) if len(flat) > _CHUNK else [flat]))
-        total = sum(torch.dot(chunk, chunk).item() for chunk in chunks)
+def _square_sum(tensors: Sequence[Tensor], accelerator: Accelerator) -> float:
+    """Not finite exactly if a value is not. On a GPU, this is the one point at which a step synchronises."""
+    total = accelerator.of(tensors[0]).square_sum(tensors) if tensors else 0.0
     if total == math.inf:  # Finite values may have squares that fp32 cannot hold.
-        chunks = (chunk for tensor in tensors for chunk in tensor.reshape(-1).split(_CHUNK))
+        chunks = (chunk for tensor in tensors for chunk in tensor.reshape(-1).split(1 << 20))
         total = sum(chunk.double().square().sum().item() for chunk in chunks)
-    return float(total)
+    return total

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hydraspeed.comm.exchange import AsyncExchange
+from hydraspeed.accelerator import HOST
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.aliases import overlapping
 from hydraspeed.engine.implicit.optimizer_state import StateByParameter
@@ -29,7 +30,7 @@ from hydraspeed.errors import ConfigError, TrainingError
 
 class ShardedOptimizer:
     def __init__(
-        self, optimizer: Optimizer, table: ParameterTable, exchange: AsyncExchange, settings: EngineSettings
+        self, optimizer: Optimizer, table: ParameterTable, exchange: Exchange, settings: EngineSettings
     ) -> None:
         if getattr(optimizer, "holds_shards", False):
             raise ConfigError("This optimizer holds an earlier engine's shards. Build a new one.")
@@ -40,13 +41,13 @@ class ShardedOptimizer:
         # What has never been trained. Stage 3 shards it too, and gathering it for each update would be a waste.
         self._frozen = {entry for entry in table if not entry.parameter.requires_grad}
         self._stage = settings.stage if exchange.world.size > 1 or settings.offload else 0
-        self._masters: Masters = ShardMasters(settings.offload, exchange.device)
+        unrounded_in_shards = self._stage == 3 or settings.half_weights
+        self._masters: Masters = ShardMasters(exchange.accelerator, settings.offload, unrounded_in_shards)
         if not is_elementwise(optimizer):
-            unrounded_in_shards = self._stage == 3 or settings.half_weights
             self._masters = WholeMasters(exchange, settings.offload, weights_are_sharded=unrounded_in_shards)
             if self._stage or settings.half_weights:
                 self._require_no_obstacle(
-                    torch.device("cpu") if settings.offload else exchange.device, self._masters.are_copies
+                    HOST if settings.offload else exchange.device, self._masters.are_copies
                 )
 
     def add(self, entries: Sequence[Entry]) -> None:
@@ -151,7 +152,9 @@ class ShardedOptimizer:
         return _tensors(entry) or ([entry.parameter] if isinstance(self._masters, WholeMasters) else [])
 
     def _require_no_obstacle(self, device: torch.device, on_copies: bool) -> None:
-        found = find_obstacle(self.inner, device, on_copies, apart=bool(self._stage))
+        found = find_obstacle(
+            self.inner, self._exchange.accelerator, device, on_copies, apart=bool(self._stage)
+        )
         obstacle = found and f"its update of {self._table[found[0]].name} {found[1]}"
         if first := next(filter(None, self._exchange.world.all_gather_object(obstacle)), None):
             name = type(self.inner).__name__

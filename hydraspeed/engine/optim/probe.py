@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from hydraspeed.accelerator import Accelerator
 from hydraspeed.engine.optim.kernels import step_class
 from hydraspeed.engine.parameters import parameters_of
 
@@ -29,6 +31,7 @@ _GRADIENT_SIZES = (1.0, 1e3, 1e-3, 1.0, 30.0) * 3
 # Room for kernels that round otherwise when they take several tensors at once.
 _TOLERANCE = 0.02
 
+_Crop = Callable[[Tensor], Tensor]
 _Trace = tuple[dict[Tensor, list[Tensor]], list[dict[str, Any]]]
 
 
@@ -37,7 +40,7 @@ def is_elementwise(optimizer: Optimizer) -> bool:
 
 
 def find_obstacle(
-    optimizer: Optimizer, device: torch.device, on_copies: bool, apart: bool = True
+    optimizer: Optimizer, accelerator: Accelerator, device: torch.device, on_copies: bool, apart: bool
 ) -> tuple[Tensor, str] | None:
     """A parameter whose update would change if it had an owner that saw no other, and how. None if none would.
 
@@ -50,22 +53,18 @@ def find_obstacle(
             "reach one rank only" if apart else "miss its master"
         )
     parameter = sample[0] if sample else torch.empty(0)
+    run = partial(_run_twin, optimizer, sample, partial(_cropped, accelerator=accelerator, device=device))
+    pooled = "depends on the other parameters, as with a statistic pooled over all of them"
     try:
-        together, shared = _run_twin(optimizer, sample, sample, device, on_copies=False)
-        for parameter in sample:
-            alone, shared_alone = _run_twin(
-                optimizer, sample, [parameter] if apart else sample, device, on_copies
-            )
-            group = _group_of(optimizer, parameter)
-            if shared_alone[group] != shared[group] or not all(
-                map(_alike, alone[parameter], together[parameter])
-            ):
-                return (
-                    parameter,
-                    "depends on the other parameters, as with a statistic pooled over all of them"
-                    if apart
-                    else "differs on a copy of it",
-                )
+        with accelerator.computing(), accelerator.fork_rng():
+            together, shared = run(sample, on_copies=False)
+            for parameter in sample:
+                alone, shared_alone = run([parameter] if apart else sample, on_copies)
+                group = _group_of(optimizer, parameter)
+                if shared_alone[group] != shared[group] or not all(
+                    map(_alike, alone[parameter], together[parameter])
+                ):
+                    return parameter, pooled if apart else "differs on a copy of it"
     except Exception as error:
         return (
             parameter,
@@ -108,11 +107,11 @@ def _group_of(optimizer: Optimizer, parameter: Tensor) -> int:
 
 
 def _run_twin(
-    optimizer: Optimizer, sample: list[Tensor], held: list[Tensor], device: torch.device, on_copies: bool
+    optimizer: Optimizer, sample: list[Tensor], crop: _Crop, held: list[Tensor], on_copies: bool
 ) -> _Trace:
     """The updates of the `held` parameters, and each group's numbers at the end."""
     generator = torch.Generator().manual_seed(0)
-    small = {each: _cropped(each, device) for each in parameters_of(optimizer)}
+    small = {each: crop(each) for each in parameters_of(optimizer)}
     gradients = {}
     for number, parameter in enumerate(sample):
         values = torch.randn(
@@ -121,8 +120,8 @@ def _run_twin(
         small[parameter].data.copy_(0.1 * values[0])
         # Steady in direction, or an optimizer that estimates its own rate would never raise it.
         gradients[parameter] = ((values[1] + 0.3 * values[2:]) * (1 + number)).to(small[parameter])
-    twin = _twin(optimizer, small, device)
-    masters = {each: _cropped(small[each], device) if on_copies else small[each] for each in held}
+    twin = _twin(optimizer, small, crop)
+    masters = {each: crop(small[each]) if on_copies else small[each] for each in held}
     for group, real in zip(twin.param_groups, optimizer.param_groups, strict=True):
         group["params"] = [masters[each] for each in real["params"] if each in masters]
         if "param_names" in real:
@@ -135,7 +134,7 @@ def _run_twin(
         if small[parameter] in twin.state:
             twin.state[master] = twin.state.pop(small[parameter])
     updates: dict[Tensor, list[Tensor]] = {parameter: [] for parameter in held}
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), _WithoutCollectives():
+    with _WithoutCollectives():
         for step, size in enumerate(_GRADIENT_SIZES):
             before = {parameter: master.detach().clone() for parameter, master in masters.items()}
             for parameter, master in masters.items():
@@ -146,7 +145,7 @@ def _run_twin(
     return updates, [float_settings(group, twin.defaults) for group in twin.param_groups]
 
 
-def _twin(optimizer: Optimizer, small: dict[Tensor, Tensor], device: torch.device) -> Optimizer:
+def _twin(optimizer: Optimizer, small: dict[Tensor, Tensor], crop: _Crop) -> Optimizer:
     """A deep copy in which every tensor is cropped, without the hooks and wrappers that others have attached."""
     twin = object.__new__(type(optimizer))
     attributes: dict[str, Any] = {
@@ -159,7 +158,7 @@ def _twin(optimizer: Optimizer, small: dict[Tensor, Tensor], device: torch.devic
         dict, {key: slots for key, slots in optimizer.state.items() if _fits(key, slots)}
     )
     memo: dict[int, Any] = {id(optimizer): twin} | {id(each): cropped for each, cropped in small.items()}
-    with _CroppedCopies(device):
+    with _CroppedCopies(crop):
         vars(twin).update(copy.deepcopy(attributes, memo))
     return twin
 
@@ -169,7 +168,7 @@ def _fits(key: Any, slots: Any) -> bool:
     return not isinstance(key, Tensor) or all(each.shape == key.shape for each in tensors)
 
 
-def _cropped(tensor: Tensor, device: torch.device) -> Tensor:
+def _cropped(tensor: Tensor, accelerator: Accelerator, device: torch.device) -> Tensor:
     # Vectors are small, and may be tables that a kernel indexes without a check, as in 8-bit optimizers.
     corner = tensor.detach()[(slice(_CROP),) * tensor.dim() if tensor.dim() > 1 else ...]
     # A step count stays on the host.
@@ -178,7 +177,11 @@ def _cropped(tensor: Tensor, device: torch.device) -> Tensor:
         if tensor.is_cpu and not tensor.dim() and not isinstance(tensor, nn.Parameter)
         else device
     )
-    values = torch.zeros_like(corner, device=device) if tensor.is_meta else corner.to(device, copy=True)
+    values = (
+        corner.to(device, copy=True)
+        if accelerator.has_values(tensor)
+        else torch.zeros_like(corner, device=device)
+    )
     if not isinstance(tensor, nn.Parameter):
         return values
     parameter = nn.Parameter(values, tensor.requires_grad)
@@ -191,13 +194,13 @@ def _alike(first: Tensor, second: Tensor) -> bool:
 
 
 class _CroppedCopies(TorchFunctionMode):
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, crop: _Crop) -> None:
+        self._crop = crop
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return _cropped(args[0], self._device) if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
+        return self._crop(args[0]) if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
 
 
 class _WithoutCollectives(TorchDispatchMode):

@@ -5,23 +5,24 @@ stage and wire type works. The shards then travel to the owner, and the new weig
 all-to-all that carries about 1/N of the model from a rank.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from hydraspeed.comm.exchange import AsyncExchange
-from hydraspeed.engine.optim.masters import is_accelerator
+from hydraspeed.accelerator import HOST
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.engine.parameters import Entry, Master, Shard
 
 
 class WholeMasters:
-    def __init__(self, exchange: AsyncExchange, offload: bool, weights_are_sharded: bool) -> None:
+    def __init__(self, exchange: Exchange, offload: bool, weights_are_sharded: bool) -> None:
         self._exchange = exchange
         self._world = exchange.world
-        self._device = torch.device("cpu") if offload else exchange.device
+        self._device = HOST if offload else exchange.device
+        self._is_on_host = offload and exchange.accelerator.is_gpu
         # If not, the master is the user's parameter itself.
-        self.are_copies = weights_are_sharded or (offload and is_accelerator(exchange.device))
+        self.are_copies = weights_are_sharded or self._is_on_host
         self._owners: dict[Entry, int] = {}
         # For what this rank owns: the ranges that each rank has shards of.
         self._ranges: dict[Entry, list[list[slice]]] = {}
@@ -45,15 +46,14 @@ class WholeMasters:
                 entry.masters = [Master(self._new_master(entry), None)]
 
     def load(self, entries: Sequence[Entry]) -> None:
-        for entry in entries:
-            for master, _ in entry.masters:
-                if self.are_copies:
-                    master.data = self._empty(master)
-                master.grad = self._empty(master) if entry.used else None
         used = [entry for entry in entries if entry.used]
-        self._exchange.all_to_all(self._shards(used, _grad), self._parts_of_masters(used, _grad))
+        for master, memory in self._memory_for(used):
+            master.grad = memory
+        for master, memory in self._memory_for(entries if self.are_copies else []):
+            master.data = memory
+        self._exchange.shards.all_to_all(self._shards(used, _grad), self._parts_of_masters(used, _grad))
         if self.are_copies:
-            self._exchange.all_to_all(
+            self._exchange.shards.all_to_all(
                 self._shards(entries, _weight), self._parts_of_masters(entries, Tensor.detach)
             )
 
@@ -61,7 +61,7 @@ class WholeMasters:
         for entry in entries:
             for master, _ in entry.masters:
                 master.grad = None
-        self._exchange.all_to_all(
+        self._exchange.shards.all_to_all(
             self._parts_of_masters(entries, Tensor.detach), self._shards(entries, _weight)
         )
         for entry in entries if self.are_copies else ():
@@ -80,9 +80,12 @@ class WholeMasters:
         """Between updates, a copy has a shape and no memory."""
         return torch.empty((), dtype=self._exchange.dtype, device=self._device).expand(like.shape)
 
-    def _empty(self, like: Tensor) -> Tensor:
-        pinned = self._device.type == "cpu" and self._exchange.device.type == "cuda"
-        return torch.empty(like.shape, dtype=like.dtype, device=self._device, pin_memory=pinned)
+    def _memory_for(self, entries: Sequence[Entry]) -> Iterable[tuple[Tensor, Tensor]]:
+        masters = [master.tensor for entry in entries for master in entry.masters]
+        forms = [(each.shape, each.dtype) for each in masters]
+        if not self._is_on_host:
+            return [(each, each.new_empty(each.shape)) for each in masters]
+        return zip(masters, self._exchange.accelerator.on_host(forms), strict=True)
 
     def _shards(self, entries: Sequence[Entry], values: Callable[[Shard], Tensor]) -> list[list[Tensor]]:
         """For each rank, this rank's shards of what that one owns."""

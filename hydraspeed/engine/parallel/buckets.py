@@ -15,7 +15,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hydraspeed.comm.exchange import AsyncExchange, Wait
+from hydraspeed.accelerator import Wait
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.comm.world import Flags, ranks_differ, signed
 from hydraspeed.engine.model.half_weights import accept_half_gradients
 from hydraspeed.engine.model.hooks import Hooks
@@ -26,7 +27,7 @@ from hydraspeed.errors import TrainingError
 
 class Buckets:
     def __init__(
-        self, parameters: Sequence[Tensor], layout: Layout, exchange: AsyncExchange, hooks: Hooks
+        self, parameters: Sequence[Tensor], layout: Layout, exchange: Exchange, hooks: Hooks
     ) -> None:
         self.flat = flat = exchange.zeros(layout.length)
         self._parameters = parameters
@@ -175,7 +176,7 @@ class Buckets:
         self._wait()
 
     def _send(self, bucket: int) -> None:
-        self._in_flight[bucket] = self._exchange.all_reduce(
+        self._in_flight[bucket] = self._exchange.everyone.all_reduce(
             cut(self.flat, self._layout.buckets[bucket]), bucket
         )
 
@@ -196,10 +197,10 @@ class ScatteredBuckets(Buckets):
         return torch.empty(parameter.shape, device="meta").stride()
 
     def own_slice(self, bucket: int) -> Tensor:
-        return cut(self.flat, self._layout.slice_of(bucket, self._exchange.world.rank))
+        return cut(self.flat, self._layout.slice_of(bucket, self._exchange.shards.rank))
 
     def _send(self, bucket: int) -> None:
-        self._in_flight[bucket] = self._exchange.reduce_scatter(
+        self._in_flight[bucket] = self._exchange.shards.reduce_scatter(
             cut(self.flat, self._layout.buckets[bucket]), bucket
         )
 
@@ -208,8 +209,8 @@ class ScatteredBuckets(Buckets):
         if bucket not in self._late:
             whole, own = (
                 self._layout.buckets[bucket],
-                self._layout.slice_of(bucket, self._exchange.world.rank),
+                self._layout.slice_of(bucket, self._exchange.shards.rank),
             )
-            self.own_slice(bucket).mul_(self._exchange.world.size)
+            self.own_slice(bucket).mul_(self._exchange.shards.size)
             self.flat[whole.start : own.start] = self.flat[own.stop : whole.stop] = 0
         super()._reopen(bucket)

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hydraspeed.comm import buffers
 from hydraspeed.comm.codec import WIRE_DTYPES
-from hydraspeed.comm.exchange import AsyncExchange
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.aliases import overlapping
 from hydraspeed.engine.model.half_weights import narrow, take_edits, warn_of_view
@@ -23,18 +22,16 @@ class FlatWeights:
     out after it. That is so if the script holds a view of it, or has given it new memory, as cuDNN's RNNs do.
     """
 
-    def __init__(
-        self, parameters: Sequence[Tensor], exchange: AsyncExchange, settings: EngineSettings
-    ) -> None:
+    def __init__(self, parameters: Sequence[Tensor], exchange: Exchange, settings: EngineSettings) -> None:
         """Empty. Each parameter is then taken in with `adopt`, and after the last comes `settle`."""
-        self.layout = layout = Layout.of(parameters, exchange)
-        self._world = exchange.world
+        self.layout = layout = Layout.of(parameters, exchange, exchange.shards.size)
+        self._world = exchange.shards
         dtype = WIRE_DTYPES[settings.precision] if settings.half_weights else exchange.dtype
-        self.flat = buffers.zeros(layout.length, dtype, exchange.device)
+        self.flat = exchange.accelerator.zeros(layout.length, dtype)
         # With half weights: this rank's slices in fp32, one after another.
-        self._masters: Tensor | None = None
+        self._masters: list[Tensor] | None = None
         if settings.half_weights:
-            self._masters = exchange.slices(layout.length, on_host=settings.offload)
+            self._masters = exchange.buffers(layout.slice_lengths(), on_host=settings.offload)
         self._unadopted = {parameter: index for index, parameter in enumerate(parameters)}
         spans = zip(parameters, layout.spans, strict=True)
         self._views = {parameter: cut(self.flat, span).view(parameter.shape) for parameter, span in spans}
@@ -71,8 +68,7 @@ class FlatWeights:
         """The values of this rank's slice that the optimizer gets."""
         if self._masters is None:
             return self._own_slice(bucket)
-        whole = self.layout.buckets[bucket]
-        return self._masters[whole.start // self._world.size : whole.stop // self._world.size]
+        return self._masters[bucket]
 
     def take_edits(self, buckets: Sequence[int]) -> None:
         for bucket in buckets if self._masters is not None else ():

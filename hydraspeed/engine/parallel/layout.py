@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hydraspeed.comm.codec import ALIGNMENT, align
-from hydraspeed.comm.exchange import AsyncExchange
+from hydraspeed.comm.exchange import Exchange
 
 
 class Layout:
@@ -38,14 +38,17 @@ class Layout:
                 self.members[bucket].append(index)
 
     @classmethod
-    def of(cls, parameters: Sequence[Tensor], exchange: AsyncExchange) -> Self:
+    def of(cls, parameters: Sequence[Tensor], exchange: Exchange, ranks: int) -> Self:
         lengths = [parameter.numel() for parameter in parameters]
-        return cls(lengths, exchange.bucket_length(sum(lengths)), exchange.world.size)
+        return cls(lengths, exchange.bucket_length(sum(lengths)), ranks)
 
     def slice_of(self, bucket: int, rank: int) -> range:
         whole = self.buckets[bucket]
         length = len(whole) // self._ranks
         return whole[rank * length : (rank + 1) * length]
+
+    def slice_lengths(self) -> list[int]:
+        return [len(bucket) // self._ranks for bucket in self.buckets]
 
     def padding(self) -> Tensor:
         """The positions that belong to no parameter."""

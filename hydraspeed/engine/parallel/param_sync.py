@@ -17,7 +17,7 @@ import torch._dynamo
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from hydraspeed.comm.exchange import Wait
+from hydraspeed.accelerator import Wait
 from hydraspeed.engine.implicit.operations import describes, name_of
 from hydraspeed.engine.model.hooks import Hooks, OfThisModel
 from hydraspeed.engine.parameters import Entry, ParameterTable

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 from torch import Tensor
 
-from hydraspeed.comm.exchange import AsyncExchange
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.comm.world import Flags
 from hydraspeed.engine.parallel.buckets import Buckets
 from hydraspeed.engine.parallel.layout import Layout
@@ -14,9 +14,9 @@ from hydraspeed.engine.parameters import Entry
 
 
 class ReplicatedReducer(Reducer):
-    def __init__(self, entries: Sequence[Entry], exchange: AsyncExchange) -> None:
+    def __init__(self, entries: Sequence[Entry], exchange: Exchange) -> None:
         super().__init__(entries)
-        self._layout = Layout.of(self.parameters, exchange)
+        self._layout = Layout.of(self.parameters, exchange, exchange.everyone.size)
         self._buckets = Buckets(self.parameters, self._layout, exchange, self.hooks)
 
     @property

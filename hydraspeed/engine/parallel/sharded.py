@@ -8,11 +8,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from hydraspeed.comm.exchange import AsyncExchange, Wait
+from hydraspeed.accelerator import Wait
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.comm.world import Flags
 from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.implicit.wide_edits import take_shard_edits
@@ -32,7 +31,7 @@ class FlatShardReducer(Reducer):
         self,
         entries: Sequence[Entry],
         weights: FlatWeights,
-        exchange: AsyncExchange,
+        exchange: Exchange,
         settings: EngineSettings,
     ) -> None:
         weights.settle()
@@ -50,7 +49,7 @@ class FlatShardReducer(Reducer):
         for entry, span, buckets in zip(entries, layout.spans, layout.buckets_of, strict=True):
             entry.shards = []
             for bucket in buckets:
-                own = layout.slice_of(bucket, exchange.world.rank)
+                own = layout.slice_of(bucket, exchange.shards.rank)
                 if shared := overlap(own, span):
                     shard = Shard(
                         shared.start - span.start, cut(weights.updated_slice(bucket), shared, own.start)
@@ -96,7 +95,7 @@ class FlatShardReducer(Reducer):
                 shard.grad = self._gradients[shard] if used else None
 
     def gather_grads(self) -> None:
-        flat, rank = self._exchange.zeros(self._layout.length), self._exchange.world.rank
+        flat, rank = self._exchange.zeros(self._layout.length), self._exchange.shards.rank
         for bucket in range(len(self._layout.buckets)):
             cut(flat, self._layout.slice_of(bucket, rank)).copy_(self._buckets.own_slice(bucket))
         self._all_gather(flat)
@@ -123,7 +122,7 @@ class FlatShardReducer(Reducer):
 
     def refresh_weights(self) -> dict[Entry, Wait]:
         gathers = {
-            bucket: self._exchange.all_gather(self._weights.refreshed(bucket), bucket)
+            bucket: self._exchange.shards.all_gather(self._weights.refreshed(bucket), bucket)
             for bucket in self._order
         }
         for shard in self._gradients:
@@ -150,7 +149,7 @@ class FlatShardReducer(Reducer):
         whole = self._exchange.zeros(entry.parameter.numel())
         for shard in entry.shards or ():
             whole[shard.start : shard.start + len(shard.weight)] = shard.weight
-        dist.all_reduce(whole.view(torch.int32), group=self._exchange.world.gradient_group)
+        self._exchange.shards.assemble(whole)
         return whole.view(entry.parameter.shape)
 
     def zero_grad(self) -> None:
@@ -164,5 +163,5 @@ class FlatShardReducer(Reducer):
 
     def _all_gather(self, flat: Tensor) -> None:
         buckets = enumerate(self._layout.buckets)
-        for wait in [self._exchange.all_gather(cut(flat, bucket), tag) for tag, bucket in buckets]:
+        for wait in [self._exchange.shards.all_gather(cut(flat, bucket), tag) for tag, bucket in buckets]:
             wait()

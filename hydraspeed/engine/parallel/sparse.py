@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hydraspeed.comm.exchange import AsyncExchange
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.comm.sparse import average_sparse
 from hydraspeed.comm.world import Flags
 from hydraspeed.engine.parallel.strategy import Reducer
@@ -10,7 +10,7 @@ from hydraspeed.engine.parameters import Entry
 
 
 class SparseRowReducer(Reducer):
-    def __init__(self, entries: Sequence[Entry], exchange: AsyncExchange) -> None:
+    def __init__(self, entries: Sequence[Entry], exchange: Exchange) -> None:
         super().__init__(entries)
         self._exchange = exchange
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hydraspeed.comm.codec import WIRE_DTYPES
-from hydraspeed.comm.exchange import AsyncExchange
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.comm.world import Flags
 from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.aliases import overlapping
@@ -42,7 +42,7 @@ class Reducers:
     def __init__(
         self,
         table: ParameterTable,
-        exchange: AsyncExchange,
+        exchange: Exchange,
         settings: EngineSettings,
         foreign_passes: ForeignPasses,
         on_assigned: Callable[[Sequence[Entry]], None],
@@ -52,7 +52,7 @@ class Reducers:
         self._settings = settings
         self._foreign_passes = foreign_passes
         self._on_assigned = on_assigned
-        self._placer = Placer(table.model, exchange.world, exchange.device)
+        self._placer = Placer(table.model, exchange.world, exchange.accelerator)
         self._is_alone = exchange.world.size == 1 and not settings.offload
         self._reducers: list[Reducer] = [LocalReducer([])]
         # What is frozen, or has not been through a step since it was unfrozen or added to the optimizer.

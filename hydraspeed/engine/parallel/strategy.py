@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from hydraspeed.comm.exchange import Wait
+from hydraspeed.accelerator import Wait
 from hydraspeed.comm.world import Flags
 from hydraspeed.engine.model.half_weights import take_edits
 from hydraspeed.engine.model.hooks import Hooks

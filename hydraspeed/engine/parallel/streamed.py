@@ -13,8 +13,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hydraspeed.comm import buffers
-from hydraspeed.comm.exchange import AsyncExchange, Wait
+from hydraspeed.accelerator import Wait
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.comm.world import Flags, ranks_differ, signed
 from hydraspeed.engine.model.half_weights import accept_half_gradients
 from hydraspeed.engine.model.hooks import Hooks
@@ -31,14 +31,14 @@ class StreamedBuckets:
         self,
         parameters: Sequence[Tensor],
         layout: Layout,
-        exchange: AsyncExchange,
+        exchange: Exchange,
         hooks: Hooks,
         offload: bool,
     ) -> None:
         self._parameters = parameters
         self._layout = layout
-        self._on_host = offload and exchange.device.type == "cuda"
-        self._slices = exchange.slices(layout.length, offload)
+        self._on_host = offload
+        self._slices = exchange.buffers(layout.slice_lengths(), offload)
         self._exchange = exchange
         self._world = exchange.world
         self._in_flight: deque[tuple[Wait, Tensor]] = deque()
@@ -63,8 +63,7 @@ class StreamedBuckets:
         return self._in_round or self._rounds > self._dropped_at
 
     def own_slice(self, bucket: int) -> Tensor:
-        whole = self._layout.buckets[bucket]
-        return self._slices[whole.start // self._world.size : whole.stop // self._world.size]
+        return self._slices[bucket]
 
     @contextmanager
     def sending_pass(self) -> Iterator[None]:
@@ -89,7 +88,7 @@ class StreamedBuckets:
         if ranks_differ(agreed["dropped"]):
             raise TrainingError(UNEVEN_ZERO_GRAD)
         if self._on_host:
-            torch.cuda.current_stream(self._exchange.device).synchronize()
+            self._exchange.accelerator.synchronize()
 
     def drop(self) -> None:
         self._finish_round()
@@ -138,21 +137,25 @@ class StreamedBuckets:
         if filled < whole.stop:
             cut(buffer, range(filled, whole.stop), whole.start).zero_()
         keep = partial(_keep, self.own_slice(bucket), is_first=self._rounds == self._dropped_at)
-        self._in_flight.append((self._exchange.reduce_scatter(buffer[: len(whole)], bucket, keep), buffer))
+        self._in_flight.append(
+            (self._exchange.shards.reduce_scatter(buffer[: len(whole)], bucket, keep), buffer)
+        )
         self._sent += 1
 
     def _free_buffer(self, types: set[torch.dtype]) -> Tensor:
         """For gradients of these types. Those that have the wire's already are never widened."""
         exchange = self._exchange
         dtype = (
-            next(iter(types)) if len(types) == 1 and exchange.scatters_as_they_are(*types) else exchange.dtype
+            next(iter(types))
+            if len(types) == 1 and exchange.shards.scatters_as_they_are(*types)
+            else exchange.dtype
         )
         if len(self._in_flight) >= _IN_FLIGHT:
             wait, buffer = self._in_flight.popleft()
             wait()
             if buffer.dtype == dtype:
                 return buffer
-        return buffers.empty(len(self._layout.buckets[0]), dtype, exchange.device)
+        return exchange.accelerator.empty(len(self._layout.buckets[0]), dtype)
 
     def _take(self, index: int, bucket: int) -> Tensor | None:
         """The flat gradient, as it was when its first bucket left. It is freed with its last."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from hydraspeed.comm.codec import align
-from hydraspeed.comm.exchange import AsyncExchange
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.engine.parallel.fsdp.lockstep import Collective, Lockstep
 from hydraspeed.engine.parallel.fsdp.unit import Request, Unit, local_values, padded_length
 from hydraspeed.engine.parallel.layout import Layout, cut
@@ -20,7 +20,7 @@ from hydraspeed.heap import HeapTrimmer
 SENDS_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
 
-def connect(unit: Unit, lockstep: Lockstep, exchange: AsyncExchange, trim_heap: HeapTrimmer) -> None:
+def connect(unit: Unit, lockstep: Lockstep, exchange: Exchange, trim_heap: HeapTrimmer) -> None:
     module = unit.module
     # Our reduce-scatter returns the mean, so FSDP must not divide.
     module.set_gradient_divide_factor(1.0)
@@ -31,41 +31,34 @@ def connect(unit: Unit, lockstep: Lockstep, exchange: AsyncExchange, trim_heap: 
     module.set_custom_reduce_scatter(ScatterGradients(unit, lockstep, exchange, trim_heap))
 
 
-def all_gather_whole(sharded: Tensor, exchange: AsyncExchange) -> Tensor:
+def all_gather_whole(sharded: Tensor, exchange: Exchange) -> Tensor:
     """On the device. A DTensor's own `full_tensor` needs a collective that gloo lacks on CUDA."""
-    world, values = exchange.world, local_values(sharded)
-    rows = values.new_empty(world.size, padded_length(sharded.shape, world.size), device=exchange.device)
-    rows[world.rank, : len(values)] = values
-    _gather(rows, exchange)
+    shards, values = exchange.shards, local_values(sharded)
+    rows = values.new_empty(shards.size, padded_length(sharded.shape, shards.size), device=exchange.device)
+    rows[shards.rank, : len(values)] = values
+    exchange.shards.all_gather_here(rows)()
     return rows.view(-1)[: sharded.numel()].view(sharded.shape)
 
 
-def _gather(rows: Tensor, exchange: AsyncExchange) -> None:
-    for work in exchange.start_all_gather_now(rows):
-        work.wait()
-
-
-def reduce_scatter_whole(gradient: Tensor, exchange: AsyncExchange) -> Tensor:
+def reduce_scatter_whole(gradient: Tensor, exchange: Exchange) -> Tensor:
     """The mean of this rank's rows, flattened and with padding after them."""
-    world, flat = exchange.world, gradient.to_dense().reshape(-1)
-    length = padded_length(gradient.shape, world.size)
-    rows = flat.new_zeros(world.size, align(length), dtype=exchange.dtype)
+    shards, flat = exchange.shards, gradient.to_dense().reshape(-1)
+    length = padded_length(gradient.shape, shards.size)
+    rows = flat.new_zeros(shards.size, align(length), dtype=exchange.dtype)
     for row, values in zip(rows, flat.split(length), strict=False):
         row[: len(values)] = values
-    return exchange.reduce_scatter_now(rows.view(-1))
+    return exchange.shards.reduce_scatter_now(rows.view(-1))
 
 
 class _Collective:
-    def __init__(
-        self, unit: Unit, lockstep: Lockstep, exchange: AsyncExchange, trim_heap: HeapTrimmer
-    ) -> None:
+    def __init__(self, unit: Unit, lockstep: Lockstep, exchange: Exchange, trim_heap: HeapTrimmer) -> None:
         self._unit = unit
         self._lockstep = lockstep
         self._exchange = exchange
         self._trim_heap = trim_heap
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        if device.type == "cpu":
+        if not self._exchange.accelerator.is_gpu:
             self._trim_heap()
         return torch.empty(*size, dtype=dtype, device=device)
 
@@ -80,9 +73,11 @@ class GatherWeights(_Collective):
         zeros = partial(torch.zeros, rows.shape, dtype=rows.dtype, device=rows.device)
         with exchange.clock.phase("exchange"):
             self._lockstep.before(
-                Collective(f"the weights of {self._unit.name}", lambda: _gather(zeros(), exchange))
+                Collective(
+                    f"the weights of {self._unit.name}", lambda: exchange.shards.all_gather_here(zeros())()
+                )
             )
-            return Request(self._unit, exchange.start_all_gather_now(rows), exchange.clock)
+            return Request(self._unit, exchange.shards.all_gather_here(rows))
 
 
 class ScatterGradients(_Collective):
@@ -91,12 +86,12 @@ class ScatterGradients(_Collective):
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Gradients that have the wire's type go into their buffer as they are. The mean comes out in fp32."""
         is_input, own = size[0] > sum(self._lengths()), self._unit.parameters[0].memory.dtype
-        as_they_are = is_input and self._exchange.scatters_as_they_are(own)
+        as_they_are = is_input and self._exchange.shards.scatters_as_they_are(own)
         return super().allocate(size, dtype=own if as_they_are else dtype, device=device)
 
     def _lengths(self) -> list[int]:
         return [
-            padded_length(each.gathered.shape, self._exchange.world.size)
+            padded_length(each.gathered.shape, self._exchange.shards.size)
             for each in self._unit.parameters
             if each.arrived or (SENDS_UNUSED and each.gathered.requires_grad)
         ]
@@ -107,24 +102,27 @@ class ScatterGradients(_Collective):
         lengths = self._lengths()
         for parameter in self._unit.parameters:
             parameter.arrived = False
-        if input_tensor.is_cuda:
-            self._unit.stream = torch.cuda.current_stream(input_tensor.device)
+        self._unit.stream = self._exchange.accelerator.stream()
         tensors = f"{len(lengths)} tensors, {zlib.crc32(repr(lengths).encode()):x}"
         exchange = self._exchange
         # So that no block of the codec spans two parameters.
-        spans = Layout(lengths, bucket_length=1 << 62, ranks=1) if exchange.needs_alignment else None
+        spans = (
+            Layout(lengths, bucket_length=1 << 62, ranks=1)
+            if exchange.shards.algorithm.needs_alignment
+            else None
+        )
         sent = len(input_tensor) if spans is None else spans.length * group.size()
         where = f"the gradients of {self._unit.name} ({tensors})"
         with exchange.clock.phase("exchange"):
             self._lockstep.before(
-                Collective(where, lambda: exchange.reduce_scatter_now(exchange.zeros(sent)))
+                Collective(where, lambda: exchange.shards.reduce_scatter_now(exchange.zeros(sent)))
             )
         if spans is None:
-            output_tensor.copy_(self._exchange.reduce_scatter_now(input_tensor))
+            output_tensor.copy_(self._exchange.shards.reduce_scatter_now(input_tensor))
             return
         rows = input_tensor.view(group.size(), -1)
         spaced = rows.new_zeros(group.size(), spans.length)
         for span, part in zip(spans.spans, rows.split(lengths, dim=1), strict=True):
             spaced[:, span.start : span.stop] = part
-        own = self._exchange.reduce_scatter_now(spaced.view(-1))
+        own = self._exchange.shards.reduce_scatter_now(spaced.view(-1))
         torch.cat([cut(own, span) for span in spans.spans], out=output_tensor)

@@ -10,8 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hydraspeed.comm.process_groups import new_group
-from hydraspeed.comm.small_messages import all_reduce_max, post_maximum
 from hydraspeed.comm.world import World, ranks_differ, signed
 from hydraspeed.engine.parallel.fsdp.eager import eager
 from hydraspeed.errors import TrainingError
@@ -39,8 +37,8 @@ class Lockstep:
 
     def __init__(self, world: World) -> None:
         self._rank, self._size = world.rank, world.size
-        self._group = new_group("gloo", world.timeout)
-        self._store = dist.PrefixStore("lockstep", self._group.get_group_store())
+        self._transport = world.transport(world.split([list(range(world.size))], "gloo"), world.accelerator)
+        self._store = dist.PrefixStore("lockstep", self._transport.group.get_group_store())
         self._posted: list[dist.Work] = []
         self._plan: deque[Collective] = deque()
         self._followed = 0
@@ -74,7 +72,7 @@ class Lockstep:
     def refuse(self, text: str) -> NoReturn:
         self.leave_plan()
         self._store.set(f"{self.messages + 1}/{self._rank}", text)
-        self._posted += post_maximum(self._next_message(_REFUSAL), self._group)
+        self._posted += self._transport.post_maximum(self._next_message(_REFUSAL))
         raise TrainingError(text)
 
     def leave_plan(self) -> int:
@@ -87,13 +85,13 @@ class Lockstep:
     def catch_up(self, messages: int) -> None:
         """Answer refusals that this rank has never come across."""
         while self.messages < messages:
-            all_reduce_max(self._next_message(_REFUSAL), self._group)
+            self._transport.maximum(self._next_message(_REFUSAL))
         while self._posted:
             self._posted.pop().wait()
 
     def _meet(self, where: str, flag: bool, plan: int = 0) -> list[int]:
         token = zlib.crc32(where.encode(), self.leave_plan())
-        highest, lowest, *agreed = all_reduce_max(self._next_message(token, flag, plan), self._group).tolist()
+        highest, lowest, *agreed = self._transport.maximum(self._next_message(token, flag, plan)).tolist()
         self._require_one_place(highest, -lowest, where)
         return agreed
 

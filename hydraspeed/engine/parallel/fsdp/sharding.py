@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+from hydraspeed.accelerator import HOST
 from hydraspeed.comm.codec import WIRE_DTYPES
-from hydraspeed.comm.exchange import AsyncExchange
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.aliases import overlapping
 from hydraspeed.engine.model.blocks import find_blocks
@@ -40,17 +41,15 @@ def shard_model(
     blocks: Sequence[nn.Module] | None,
     replicated: set[Tensor],
     placer: Placer,
-    exchange: AsyncExchange,
+    exchange: Exchange,
     settings: EngineSettings,
 ) -> list[Unit]:
     """A unit for each block, and last the root, which has all that lies outside the blocks."""
     model, half = table.model, WIRE_DTYPES[settings.precision] if settings.half_weights else None
     # Autocast casts the inputs, and gradients are summed in fp32 by our own collective.
     precision = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
-    mesh = DeviceMesh.from_group(exchange.world.gradient_group, exchange.device.type)
-    policy = (
-        CPUOffloadPolicy(pin_memory=exchange.device.type == "cuda") if settings.offload else OffloadPolicy()
-    )
+    mesh = DeviceMesh.from_group(exchange.mesh.shards.group, exchange.device.type)
+    policy = CPUOffloadPolicy(pin_memory=exchange.device != HOST) if settings.offload else OffloadPolicy()
     names = {module: name for name, module in model.named_modules()}
     attributes = (
         value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)
@@ -91,7 +90,7 @@ def shard_model(
         parameters = []
         for original, its_slots in slots.items():
             entry, sharded = table[original], getattr(*its_slots[0])
-            start = exchange.world.rank * padded_length(sharded.shape, exchange.world.size)
+            start = exchange.shards.rank * padded_length(sharded.shape, exchange.shards.size)
             storages[entry.name] = weakref.ref(original.untyped_storage())
             table.replace(entry, sharded)
             parameters.append(ShardedParameter(entry, its_slots, original, sharded, start))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from hydraspeed.comm.exchange import AsyncExchange
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.comm.world import Flags
 from hydraspeed.engine.implicit.external_backward import ForeignPasses
 from hydraspeed.engine.implicit.sharded_modules import guard_modules
@@ -32,7 +32,7 @@ class FSDPReducer(Reducer):
     survives_a_failed_pass = False
 
     def __init__(
-        self, model: nn.Module, units: Sequence[Unit], exchange: AsyncExchange, foreign_passes: ForeignPasses
+        self, model: nn.Module, units: Sequence[Unit], exchange: Exchange, foreign_passes: ForeignPasses
     ) -> None:
         self._sharded = [parameter for unit in units for parameter in unit.parameters]
         super().__init__([parameter.entry for parameter in self._sharded])
@@ -67,13 +67,12 @@ class FSDPReducer(Reducer):
 
     def finish_sending(self) -> Flags:
         self.reshard()
-        if streams := {unit.stream for unit in self._units if unit.stream}:
-            # FSDP waits itself, except after a bare pass that met none of its outputs.
-            current = torch.cuda.current_stream(self._exchange.device)
-            for stream in streams:
-                current.wait_stream(stream)
-            if self._sharded[0].values.is_cpu:
-                current.synchronize()
+        accelerator = self._exchange.accelerator
+        # FSDP waits itself, except after a bare pass that met none of its outputs.
+        for stream in {unit.stream for unit in self._units if unit.stream}:
+            accelerator.order(stream, accelerator.stream())
+        if self._sharded and self._sharded[0].values.device != accelerator.device:
+            accelerator.synchronize()
         self._access.reduce_late_gradients("the end of the step")
         missing = [self._access.sharded_gradient(parameter) is None for parameter in self._sharded]
         return {"used": [parameter.used for parameter in self._sharded], "missing": missing}

@@ -1,5 +1,6 @@
 """A module that FSDP2 gathers as one, and the forms that each of its parameters has."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hydraspeed.comm.clock import Clock
+from hydraspeed.accelerator import Wait
 from hydraspeed.config.batch import ceil_div
 from hydraspeed.engine.model.half_weights import take_edits
 from hydraspeed.engine.parallel.fsdp.eager import eager
@@ -78,8 +79,8 @@ class Unit:
     parameters: list[ShardedParameter]
     # After its forward pass.
     stays_gathered: bool
-    # On CUDA, where its gradients were last reduce-scattered.
-    stream: torch.cuda.Stream | None = None
+    # Where its gradients were last reduce-scattered.
+    stream: Hashable = None
     # A gather that FSDP has started ahead of need, and not yet used.
     request: "Request | None" = None
     passes: int = 0
@@ -154,16 +155,14 @@ class Unit:
 class Request(dist.Work):
     """A unit's all-gather, as FSDP waits for it."""
 
-    def __init__(self, unit: Unit, works: list[dist.Work], clock: Clock) -> None:
+    def __init__(self, unit: Unit, wait: Wait) -> None:
         super().__init__()
-        self._unit, self._works, self._clock = unit, works, clock
+        self._unit, self._wait = unit, wait
         unit.request = self
 
     def wait(self, timeout: Any = None) -> bool:
         self._unit.request = None
-        with self._clock.phase("exchange"):
-            while self._works:
-                self._works.pop().wait()
+        self._wait()
         return True
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from hydraspeed.comm.exchange import AsyncExchange
+from hydraspeed.comm.exchange import Exchange
 from hydraspeed.engine.optim.loss_scale import LossScale
 from hydraspeed.engine.parallel.fsdp.collectives import all_gather_whole, reduce_scatter_whole
 from hydraspeed.engine.parallel.fsdp.lockstep import Lockstep
@@ -23,7 +23,7 @@ class WholeAccess:
         self,
         units: Sequence[Unit],
         lockstep: Lockstep,
-        exchange: AsyncExchange,
+        exchange: Exchange,
         loss_scale: LossScale,
     ) -> None:
         self.lockstep, self.device, self.clock = lockstep, exchange.device, exchange.clock
