@@ -40,7 +40,7 @@ class Steps:
         plan, cost = batch.plan(self.world.size), training.balancing_cost(batch.balance)
         requests = training_requests(self.order, plan, self.world.rank, self.engine.steps + 1, cost=cost)
         self._result = self._stepper.run(training[requests])
-        self.engine.finish_update()
+        self.engine.wait_for_params()
 
     @property
     def loss(self) -> float:

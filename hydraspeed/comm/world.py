@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
-from itertools import islice
 from typing import Any, TypeVar, cast
 
 import torch
@@ -21,8 +20,6 @@ from hydraspeed.comm.transport import PointToPoint, Transport
 from hydraspeed.errors import ConfigError, TrainingError
 
 T = TypeVar("T")
-# Named lists of small integers or booleans.
-Flags = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,13 +86,15 @@ class World:
         flat = self.max([*[-math.inf] * before, *values, *[-math.inf] * after])
         return [flat[start : start + len(values)] for start in range(0, len(flat), len(values))]
 
-    def max_flags(self, *tables: Flags) -> list[Flags]:
-        """Each flag's maximum over the ranks, in one message. All ranks give the same names and lengths."""
-        maxima = iter(self.max([flag for table in tables for flags in table.values() for flag in flags]))
-        return [
-            {name: [int(each) for each in islice(maxima, len(flags))] for name, flags in table.items()}
-            for table in tables
-        ]
+    def agree(self, flags: T) -> T:
+        """Each flag's maximum over the ranks, in one message.
+
+        A flag is a bool or a small int. They may be nested in lists and tuples, alike on all ranks.
+        """
+        leaves: list[int] = []
+        _map_flags(flags, leaves.append)
+        maxima = iter(self.max(leaves))
+        return cast(T, _map_flags(flags, lambda own: type(own)(next(maxima))))
 
     def barrier(self) -> None:
         self.max([0])
@@ -204,6 +203,13 @@ class World:
             # Here, where a supervisor knows the spinning for a wait, and not at the caller's next read.
             for accelerator in set(map(self.accelerator.of, tensors)):
                 accelerator.synchronize()
+
+
+def _map_flags(flags: Any, function: Callable[[int], object]) -> Any:
+    if isinstance(flags, list | tuple):
+        mapped = [function(each) if isinstance(each, int) else _map_flags(each, function) for each in flags]
+        return getattr(flags, "_make", type(flags))(mapped)
+    return None if flags is None else function(flags)
 
 
 def unexpanded(tensor: torch.Tensor) -> tuple[slice, ...]:

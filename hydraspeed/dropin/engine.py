@@ -20,14 +20,14 @@ from hydraspeed.dropin.weights import Weights
 from hydraspeed.dropin.zero.marks import register
 from hydraspeed.engine.checkpoint.checkpointer import Checkpointer
 from hydraspeed.engine.checkpoint.reader import open_checkpoint
-from hydraspeed.engine.engine import Engine
+from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.engine.model.half_weights import HALF_TYPES
 from hydraspeed.errors import ConfigError, TrainingError
 
 
 class DeepSpeedEngine(Weights, nn.Module):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        if kwargs or (args and not isinstance(args[0], Engine)):
+        if kwargs or (args and not isinstance(args[0], ImplicitEngine)):
             raise ConfigError(
                 "DeepSpeedEngine is a type only, and cannot be built or extended. Call initialize()."
             )
@@ -35,7 +35,7 @@ class DeepSpeedEngine(Weights, nn.Module):
 
     def __init__(
         self,
-        engine: Engine,
+        engine: ImplicitEngine,
         described: DeepSpeedConfig,
         lr_scheduler: Any,
         loader: Loader | None,
@@ -57,14 +57,14 @@ class DeepSpeedEngine(Weights, nn.Module):
         self._mid_step = False
         # Passes of the last micro-batch that retain no graph: in this step so far, and in the one before.
         self._plain_passes, self._expected_plain_passes = 0, 1
-        engine.foreign_passes.divisor = self._gas
+        engine.external_backward.divisor = self._gas
         register(engine)
         guard_optimizer(engine)
         show_loss_scale(engine, overflow=False)
         me = weakref.proxy(self)
         self._gradients = gradients = ScriptGradients(engine, lambda: me.is_gradient_accumulation_boundary())
-        engine.foreign_passes.before.append(gradients.uncover)
-        engine.foreign_passes.after.append(gradients.cover)
+        engine.external_backward.before.append(gradients.uncover)
+        engine.external_backward.after.append(gradients.cover)
         engine.cleanup.callback(gradients.forget)
         if engine.settings.precision != "fp32" and not engine.settings.half_weights:
             engine.cleanup.callback(
@@ -74,15 +74,15 @@ class DeepSpeedEngine(Weights, nn.Module):
         weakref.finalize(self, engine.close).atexit = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._engine.reducers.follow_conversions()
+        self._engine.follow_conversions()
         return self._engine.forward(lambda: self.module(*args, **kwargs))
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Add the gradient of `loss` to the step. Any number of calls cost one exchange."""
         if scale_wrt_gas and self._gas > 1:
             loss = loss / self._gas
-        self._engine.require_usable()
-        self._engine.reducers.follow_conversions()
+        self._require_usable()
+        self._engine.follow_conversions()
         self._gradients.uncover()
         try:
             self._engine.backward(loss, last=self._guess_last_pass(retain_graph), retain_graph=retain_graph)
@@ -92,7 +92,7 @@ class DeepSpeedEngine(Weights, nn.Module):
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """End a micro-batch. The last one of a step averages, clips and updates."""
-        self._engine.require_usable()
+        self._require_usable()
         self._refuse_unseen_passes()
         self._mid_step = not self.is_gradient_accumulation_boundary()
         self.micro_steps += 1
@@ -106,7 +106,7 @@ class DeepSpeedEngine(Weights, nn.Module):
         self._expected_plain_passes = self._gradients.reduce(self._plain_passes)
         self._plain_passes = 0
         with hooks.held_back():
-            self._applied = self._engine.update()
+            self._applied = self._engine.step()
         show_loss_scale(self._engine, overflow=not self._applied)
         if not self._applied:
             return
@@ -168,7 +168,7 @@ class DeepSpeedEngine(Weights, nn.Module):
 
     def empty_partition_cache(self) -> None:
         """Free the weights that stage 3 has left gathered, and the device's cache. Every rank calls this."""
-        self._engine.reducers.first.reshard()
+        self._engine.settle_weights()
         torch.cuda.empty_cache()
 
     def save_checkpoint(
@@ -272,8 +272,14 @@ class DeepSpeedEngine(Weights, nn.Module):
                 f"{error}, nor has hydraspeed's engine. docs/deepspeed.md lists its names."
             ) from None
 
+    def _require_usable(self) -> None:
+        if not self._engine.close.alive:
+            raise TrainingError("This engine was destroyed, or its model was given to a newer engine.")
+        if self.optimizer is None:
+            raise TrainingError("This engine has no optimizer. Pass one to initialize().")
+
     def _refuse_unseen_passes(self) -> None:
-        for entry in self._engine.reducers.follow_conversions():
+        for entry in self._engine.follow_conversions():
             if entry.parameter.grad is not None and (self._gas > 1 or self._engine.loss_scale.value != 1):
                 raise TrainingError(
                     f"The parameter {entry.name} has been converted, and a bare loss.backward() may since have "

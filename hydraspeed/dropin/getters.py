@@ -7,11 +7,11 @@ import torch.distributed as dist
 
 from hydraspeed.comm.codec import WIRE_DTYPES
 from hydraspeed.dropin.config import DeepSpeedConfig
-from hydraspeed.engine.engine import Engine
+from hydraspeed.engine.implicit.engine import ImplicitEngine
 
 
 class Getters:
-    _engine: Engine
+    _engine: ImplicitEngine
     _mbs: int
     _gas: int
     _described: DeepSpeedConfig

@@ -1,19 +1,19 @@
 """What a script finds in `.grad` between `backward()` and `step()`.
 
 Often that is not the step's gradient: it is one rank's part, or lies in shards, or carries the loss scale.
-Clipping it would then be wrong. So each `.grad` is covered with a stand-in, whose first use makes all of them
-the true mean. A script that never touches them pays only for the stand-ins.
+Clipping it would then be wrong. So each `.grad` is covered with a LazyGrad, whose first use makes all of them
+the true mean. A script that never touches them pays only for the lazy gradients.
 """
 
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hydraspeed.comm.world import Flags
-from hydraspeed.dropin.lazy_grad import StandIn, Use
-from hydraspeed.engine.engine import Engine
+from hydraspeed.dropin.lazy_grad import LazyGrad, Use
+from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.engine.model.half_weights import gradient_type
 from hydraspeed.engine.parameters import Entry
 from hydraspeed.errors import TrainingError
@@ -24,11 +24,18 @@ PATIENCE_S = 60.0
 _engine_numbers = itertools.count()
 
 
+class _Flags(NamedTuple):
+    passes: int
+    wants_mean: bool
+    # The number of a parameter whose gradient was edited by one rank's part, or -1.
+    misused: int
+
+
 class ScriptGradients:
-    def __init__(self, engine: Engine, at_boundary: Callable[[], bool]) -> None:
+    def __init__(self, engine: ImplicitEngine, at_boundary: Callable[[], bool]) -> None:
         self._engine = engine
         self._at_boundary = at_boundary
-        self._stand_ins: dict[Entry, StandIn] = {}
+        self._lazy_grads: dict[Entry, LazyGrad] = {}
         # All that have had one in this step. A parameter that is frozen now may still have a gradient in shards.
         self._ever_covered: dict[Entry, None] = {}
         self._zeros: dict[tuple[torch.Size, torch.dtype, torch.device], Tensor] = {}
@@ -44,9 +51,9 @@ class ScriptGradients:
     def cover(self) -> None:
         """After a backward pass."""
         engine = self._engine
-        if self._stand_ins or (engine.reducers.grads_are_the_mean() and engine.loss_scale.value == 1):
+        if self._lazy_grads or (engine.grads_are_the_mean() and engine.loss_scale.value == 1):
             return
-        for entry in engine.reducers.whole_entries():
+        for entry in (entry for entry in engine.table if not entry.is_dtensor):
             parameter, real = entry.parameter, entry.parameter.grad
             if real is None and not parameter.requires_grad and entry not in self._ever_covered:
                 continue
@@ -56,20 +63,20 @@ class ScriptGradients:
                 if real is not None and real.layout == torch.strided
                 else self._zeros_like(parameter)
             )
-            stand_in = parameter.grad = StandIn.of(entry, real, values, self._before_use)
-            self._stand_ins[entry], self._ever_covered[entry] = stand_in, None
+            lazy_grad = parameter.grad = LazyGrad.of(entry, real, values, self._before_use)
+            self._lazy_grads[entry], self._ever_covered[entry] = lazy_grad, None
 
     def uncover(self) -> None:
         """Before the engine next works on the gradients. Acts on any that the script has cleared or replaced."""
-        stand_ins = self._stand_ins
-        changes = self._take_stand_ins_off()
-        if changes and not self._engine.reducers.has_sent():
+        lazy_grads = self._lazy_grads
+        changes = self._take_lazy_grads_off()
+        if changes and not self._engine.strategies[0].has_sent:
             for entry, gradient in changes.items():
                 scale = self._engine.loss_scale.value
                 entry.parameter.grad = gradient if gradient is None or scale == 1 else gradient * scale
                 if gradient is not None and self._read_locally:
                     self._misused = entry
-        elif changes and len(changes) == len(stand_ins) and all(each is None for each in changes.values()):
+        elif changes and len(changes) == len(lazy_grads) and all(each is None for each in changes.values()):
             self._engine.zero_grad()
         elif changes:
             self._misused = self._misused or self._read_locally
@@ -78,19 +85,19 @@ class ScriptGradients:
                 entry.parameter.grad = gradient
         if self._is_unscaled:
             self._is_unscaled = False
-            self._engine.reducers.scale_grads(self._engine.loss_scale.value)
+            self._engine.scale_grads(self._engine.loss_scale.value)
 
-    def _before_use(self, stand_in: StandIn, use: Use) -> bool:
-        entry, engine = stand_in.entry, self._engine
-        if stand_in.seen_version < 0:
+    def _before_use(self, lazy_grad: LazyGrad, use: Use) -> bool:
+        entry, engine = lazy_grad.entry, self._engine
+        if lazy_grad.seen_version < 0:
             raise TrainingError(
                 f"The gradient of {entry.name} was kept past the next backward() or step(), and is gone. Keep a "
                 ".clone() of it."
             )
-        if entry not in self._stand_ins:
+        if entry not in self._lazy_grads:
             return False
-        is_derived = self._stand_ins[entry] is not stand_in
-        if not engine.reducers.has_sent() and not self._read_locally:
+        is_derived = self._lazy_grads[entry] is not lazy_grad
+        if not engine.strategies[0].has_sent and not self._read_locally:
             derives = use is Use.SCALED_COPY or (use is Use.INDEX and not self._at_boundary())
             if use is Use.SCALE or (derives and engine.loss_scale.value == 1):
                 return True
@@ -101,10 +108,10 @@ class ScriptGradients:
             return False
         if use is not Use.READ:
             self._misused = self._misused or self._read_locally
-        stand_ins = self._stand_ins
+        lazy_grads = self._lazy_grads
         self.uncover()
         self._average()
-        for entry, each in stand_ins.items():
+        for entry, each in lazy_grads.items():
             each.covered, each.seen_version = entry.parameter.grad, 0
         return False
 
@@ -113,7 +120,7 @@ class ScriptGradients:
         world = self._engine.world
         if world.size == 1:
             return True
-        if use is not Use.NORM and not self._at_boundary() and not self._engine.reducers.has_sent():
+        if use is not Use.NORM and not self._at_boundary() and not self._engine.strategies[0].has_sent:
             return False
         seconds = PATIENCE_S * (10 if self._have_come else 1)
         if not world.all_reach_within(seconds, self._place, self._reductions + 1):
@@ -131,29 +138,29 @@ class ScriptGradients:
         Other ranks may be asking for the mean instead. They get it first.
         """
         self.uncover()
-        while any((agreed := self._reduce(passes, wants_mean=False))["wants_mean"]):
+        while (agreed := self._reduce(passes, wants_mean=False)).wants_mean:
             self._engine.gather_gradients()
         self.forget()
-        return agreed["passes"][0]
+        return agreed.passes
 
     def forget(self) -> None:
         """When the step's gradients are used up, or dropped."""
-        self._take_stand_ins_off()
+        self._take_lazy_grads_off()
         self._ever_covered.clear()
         self._is_unscaled, self._read_locally, self._misused = True, None, None
 
     def _average(self) -> None:
         self._reduce(0, wants_mean=True)
         self._engine.gather_gradients()
-        self._engine.reducers.scale_grads(1 / self._engine.loss_scale.value)
+        self._engine.scale_grads(1 / self._engine.loss_scale.value)
         self._is_unscaled, self._read_locally = True, None
 
-    def _reduce(self, passes: int, wants_mean: bool) -> Flags:
+    def _reduce(self, passes: int, wants_mean: bool) -> _Flags:
         self._reductions += 1
         self._engine.world.announce(self._place, self._reductions)
         misused = list(self._engine.table).index(self._misused) if self._misused else -1
-        agreed = self._engine.reduce({"passes": [passes], "wants_mean": [wants_mean], "misused": [misused]})
-        if (number := agreed["misused"][0]) >= 0:
+        agreed = self._engine.reduce(_Flags(passes, wants_mean, misused))
+        if (number := agreed.misused) >= 0:
             self._misused = self._read_locally = None
             raise TrainingError(
                 f"The gradient of {list(self._engine.table)[number].name} was edited on the strength of "
@@ -170,22 +177,22 @@ class ScriptGradients:
             )
         return self._zeros[form]
 
-    def _take_stand_ins_off(self) -> dict[Entry, Tensor | None]:
+    def _take_lazy_grads_off(self) -> dict[Entry, Tensor | None]:
         """Returns what the script has put in the place of any."""
-        stand_ins, self._stand_ins = self._stand_ins, {}
-        has_sent = bool(stand_ins) and self._engine.reducers.has_sent()
+        lazy_grads, self._lazy_grads = self._lazy_grads, {}
+        has_sent = bool(lazy_grads) and self._engine.strategies[0].has_sent
         found = {
             entry: entry.parameter.grad
-            for entry, each in stand_ins.items()
+            for entry, each in lazy_grads.items()
             if entry.parameter.grad is not each
         }
         changes = {
-            entry: each.covered if isinstance(each, StandIn) else each for entry, each in found.items()
+            entry: each.covered if isinstance(each, LazyGrad) else each for entry, each in found.items()
         }
-        for entry, stand_in in stand_ins.items():
-            entry.parameter.grad = real = stand_in.covered
-            if self._read_locally and real is not None and real._version != stand_in.seen_version:
+        for entry, lazy_grad in lazy_grads.items():
+            entry.parameter.grad = real = lazy_grad.covered
+            if self._read_locally and real is not None and real._version != lazy_grad.seen_version:
                 self._misused = self._read_locally  # Through a view.
             if has_sent:
-                stand_in.covered, stand_in.seen_version = None, -1
+                lazy_grad.covered, lazy_grad.seen_version = None, -1
         return changes

@@ -25,7 +25,7 @@ from hydraspeed.dropin.optimizer import require_same_optimizer, require_whole_st
 from hydraspeed.dropin.schedulers import build_scheduler
 from hydraspeed.dropin.zero.construction import hand_over
 from hydraspeed.dropin.zero.leaves import blocks_outside_leaves
-from hydraspeed.engine.engine import Engine
+from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.engine.optim.kernels import fuse
 from hydraspeed.errors import ConfigError
 from hydraspeed.optim import muon_as_in_deepspeed
@@ -94,7 +94,7 @@ def initialize(
     if described.deterministic:
         _be_deterministic()
     hand_over(model)
-    core = Engine(model, built, world, settings, blocks_outside_leaves(model))
+    core = ImplicitEngine(model, built, world, settings, blocks_outside_leaves(model))
     engine = DeepSpeedEngine(core, described, scheduler, loader, collate_fn)
     if world.rank == 0 and described.foreign:
         keys = ", ".join(described.foreign)

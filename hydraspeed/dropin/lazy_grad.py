@@ -23,20 +23,20 @@ class Use(Enum):
     WRITE = auto()
 
 
-class StandIn(Tensor):
-    before_use: Callable[["StandIn", Use], bool]
+class LazyGrad(Tensor):
+    before_use: Callable[["LazyGrad", Use], bool]
     entry: Entry
     # What it covers, and that tensor's version. After the first use, the mean.
     covered: Tensor | None
     seen_version: int
 
     @classmethod
-    def of(cls, entry: Entry, covered: Tensor | None, values: Tensor, before_use: Any) -> "StandIn":
+    def of(cls, entry: Entry, covered: Tensor | None, values: Tensor, before_use: Any) -> "LazyGrad":
         """`before_use` returns whether the use is to act on this rank's own part."""
-        stand_in = values.as_subclass(cls)
-        stand_in.before_use, stand_in.entry, stand_in.covered = before_use, entry, covered
-        stand_in.seen_version = 0 if covered is None else covered._version
-        return stand_in
+        lazy_grad = values.as_subclass(cls)
+        lazy_grad.before_use, lazy_grad.entry, lazy_grad.covered = before_use, entry, covered
+        lazy_grad.seen_version = 0 if covered is None else covered._version
+        return lazy_grad
 
     @classmethod
     def __torch_function__(
@@ -45,19 +45,19 @@ class StandIn(Tensor):
         kwargs = kwargs or {}
         if name_of(func) in ("data.__get__", "detach", "detach_"):
             return args[0]
-        first, *others = stand_ins = [
-            each for each in tree_leaves((args, kwargs)) if isinstance(each, StandIn)
+        first, *others = lazy_grads = [
+            each for each in tree_leaves((args, kwargs)) if isinstance(each, LazyGrad)
         ]
         if describes(func):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(first if first.covered is None else first.covered, *args[1:], **kwargs)
         use = _use_of(func, args, kwargs, is_alone=not others)
         targets = {id(each) for each in tree_leaves((args[:1], kwargs.get("out")))}
-        for stand_in in stand_ins:
-            is_local = stand_in.before_use(
-                stand_in, Use.READ if use is Use.WRITE and id(stand_in) not in targets else use
+        for lazy_grad in lazy_grads:
+            is_local = lazy_grad.before_use(
+                lazy_grad, Use.READ if use is Use.WRITE and id(lazy_grad) not in targets else use
             )
-        args, kwargs = tree_map_only(StandIn, StandIn._values, (args, kwargs))
+        args, kwargs = tree_map_only(LazyGrad, LazyGrad._values, (args, kwargs))
         result = func(*args, **kwargs)
         if not is_local:
             return result
@@ -65,7 +65,7 @@ class StandIn(Tensor):
             first.seen_version = first.covered._version
         # What comes of a rank's own part is one too, and is watched likewise.
         return (
-            StandIn.of(first.entry, result, result, first.before_use)
+            LazyGrad.of(first.entry, result, result, first.before_use)
             if use in (Use.SCALED_COPY, Use.INDEX)
             else result
         )
@@ -79,7 +79,7 @@ class StandIn(Tensor):
 
 def _use_of(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], is_alone: bool) -> Use:
     name = name_of(func).strip("_")
-    is_linear = is_alone and isinstance(args[0], StandIn) and not kwargs
+    is_linear = is_alone and isinstance(args[0], LazyGrad) and not kwargs
     if writes(func, kwargs):
         return Use.SCALE if is_linear and name in ("mul", "imul", "div", "itruediv", "zero") else Use.WRITE
     if is_linear and name in ("mul", "rmul", "div", "truediv"):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydraspeed.comm.world import World
-from hydraspeed.engine.engine import Engine
+from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.engine.model.hooks import Hooks
 from hydraspeed.engine.optim.optimizer import ShardedOptimizer
 from hydraspeed.engine.optim.probe import is_elementwise
@@ -24,15 +24,15 @@ _USE_CHECKPOINTS = (
 )
 
 
-def guard_optimizer(engine: Engine) -> None:
-    sharded, world, reducers = engine.sharded_optimizer, engine.world, engine.reducers
+def guard_optimizer(engine: ImplicitEngine) -> None:
+    sharded, world, assignment = engine.sharded_optimizer, engine.world, engine.assignment
     if sharded is None:
         return
 
     def add_param_group(param_group: dict[str, Any]) -> None:
         type(sharded.inner).add_param_group(sharded.inner, param_group)
         # At once, so that no pass runs on weights that differ between the ranks.
-        reducers.place_added()
+        assignment.place_added()
 
     hooks = Hooks()
     engine.cleanup.callback(hooks.remove)
@@ -44,7 +44,7 @@ def guard_optimizer(engine: Engine) -> None:
     )
 
 
-def show_loss_scale(engine: Engine, overflow: bool) -> None:
+def show_loss_scale(engine: ImplicitEngine, overflow: bool) -> None:
     """Where DeepSpeed's wrapper of the optimizer has it, for scripts to log."""
     if engine.optimizer is not None:
         scale = dict.fromkeys(("cur_scale", "loss_scale"), engine.loss_scale.value)

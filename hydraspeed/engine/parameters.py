@@ -18,8 +18,6 @@ class Shard:
     # The values that the next forward pass gets them from, unrounded.
     weight: Tensor
     grad: Tensor | None = None
-    # What its half weight has there, while that lags behind an edit of both.
-    shown: Tensor | None = None
 
 
 class Master(NamedTuple):
@@ -44,8 +42,6 @@ class Entry:
     used: bool = False
     # How many parameters were read before it, after the last update.
     first_use: int = 0
-    # How many edits of it were too small for its half type, and could reach no master.
-    lost_edits: int = 0
 
     @property
     def is_outside(self) -> bool:
@@ -65,6 +61,25 @@ class Entry:
     def has_masters(self) -> bool:
         """Whether the optimizer updates anything else than the parameter itself."""
         return self.shards is not None or self.masters[0].tensor is not self.parameter
+
+    @property
+    def has_whole_master(self) -> bool:
+        """Whether it is the rounding of a master that every rank has."""
+        is_whole = self.shards is None and self.has_half_weight
+        return is_whole and self.parameter.shape == self.masters[0].tensor.shape
+
+    @property
+    def is_trained(self) -> bool:
+        # It may have been frozen again since its backward pass, as when adapters take turns.
+        return self.parameter.requires_grad or self.parameter.grad is not None
+
+    def set_unrounded(self, whole: Tensor) -> None:
+        """This rank's shards, or its master, take their values from the whole."""
+        flat = whole.detach().reshape(-1)
+        for shard in self.shards or ():
+            shard.weight.copy_(flat[shard.start : shard.start + len(shard.weight)])
+        if self.shards is None:
+            self.masters[0].tensor.data.copy_(whole.detach())
 
 
 # A parameter or a shard: either has its reduced gradient in `.grad`.

@@ -23,7 +23,7 @@ class PerLossGradients:
 
     def keep(self, name: str) -> None:
         """Where every pass is reduced, all ranks call this together."""
-        if self._engine.reducers.first.reduces_every_pass:
+        if self._engine.strategies[0].reduces_every_pass:
             self._reduce_into(self._kept[name])
         else:
             _move([entry.parameter for entry in self._engine.table], self._kept[name])
@@ -31,12 +31,13 @@ class PerLossGradients:
     def reduce(self, names: Sequence[str]) -> list[list[float]]:
         """The inner products of the whole batch's gradients. Every rank calls this with the same names."""
         engine = self._engine
-        for name in () if engine.reducers.first.reduces_every_pass else names:
-            local = self._kept.pop(name, {})
-            while local:
-                parameter, gradient = local.popitem()
-                parameter.grad = gradient
-            self._reduce_into(self._kept[name])
+        if not engine.strategies[0].reduces_every_pass:
+            for name in names:
+                local = self._kept.pop(name, {})
+                while local:
+                    parameter, gradient = local.popitem()
+                    parameter.grad = gradient
+                self._reduce_into(self._kept[name])
         pairs = list(combinations_with_replacement(range(len(names)), 2))
         whole, sharded = (
             [_inner(self._kept[names[i]], self._kept[names[j]], holders) for i, j in pairs]

@@ -18,9 +18,7 @@ def broadcast_buffers(engine: Engine) -> None:
 
 def live_state(engine: Engine) -> dict[str, Any]:
     """The model's own tensors, to be read or written."""
-    engine.finish_update()
-    engine.reducers.first.reshard()
-    engine.reducers.take_edits()
+    engine.settle_weights()
     return engine.model.state_dict(keep_vars=True)
 
 
@@ -37,19 +35,13 @@ def common_state(engine: Engine) -> dict[str, Any]:
 
 def full_state_dict(engine: Engine) -> dict[str, Any]:
     """At stage 3 on the CPU, since the whole model may not fit on the device."""
-    owners = {entry.parameter: (reducer, entry) for reducer in engine.reducers for entry in reducer.entries}
-    on_host = any(entry.is_dtensor for entry in engine.table)
-
-    def copy(tensor: Tensor) -> Tensor:
-        whole = (
-            owners[tensor][0].whole_copy(owners[tensor][1]) if tensor in owners else tensor.detach().clone()
-        )
-        return whole.cpu() if on_host else whole
-
-    return {
-        name: copy(value) if isinstance(value, Tensor) else value
-        for name, value in common_state(engine).items()
-    }
+    state = common_state(engine)
+    with engine.gathered() as weights:
+        for name, value in state.items():
+            if isinstance(value, Tensor):
+                whole = weights[value] if engine.table.get(value) else value.detach().clone()
+                state[name] = whole.cpu() if engine.assignment.fsdp else whole
+    return state
 
 
 def _from_first_rank(engine: Engine, own: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -86,8 +86,9 @@ class FakeSteps:
         self._stepper.run(
             [micro_batch] * passes, logged=True, before_pass=lambda _: sent.append(engine.exchange.bytes_sent)
         )
-        engine.update_average(take_edits=False)
-        engine.finish_update()
+        if engine.average is not None:
+            engine.average.update()
+        engine.wait_for_params()
         engine.exchange.finish_audit()
         return live.peak / MB, [*sent, engine.exchange.bytes_sent]
 

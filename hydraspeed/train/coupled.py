@@ -130,7 +130,7 @@ class CoupledPasses:
         own = [torch.cat(column) for column in zip(*parts, strict=True)]
         if world.size == 1:
             return own
-        self._engine.reducers.first.meet("the gathering of the rows of represent()")
+        self._engine.meet("the gathering of the rows of represent()")
         lengths, checksums = zip(*world.all_gather([len(own[0]), zlib.crc32(forms[0].encode())]), strict=True)
         if len(set(checksums)) > 1:
             world.require_same({"what represent() returns": forms[0]}, advice)
@@ -142,7 +142,7 @@ class CoupledPasses:
         padded[rank, : len(own)] = own.detach()
         if padded.numel():
             # Weights that are still on their way use the same group.
-            engine.finish_update()
+            engine.wait_for_params()
             with engine.exchange.clock.phase("exchange"):
                 # As bytes, because the backends do not know every type.
                 engine.exchange.everyone.all_gather_here(padded.view(len(lengths), -1).view(torch.uint8))()

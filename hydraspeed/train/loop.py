@@ -4,12 +4,14 @@ import math
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import cast
 
 import torch
 
 from hydraspeed.config.schema import Settings
 from hydraspeed.data.batches import Prefetcher, training_requests
 from hydraspeed.data.randomness import seed_everything, seed_step
+from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.errors import ConfigError, TrainingError
 from hydraspeed.launch.rank import Rank
 from hydraspeed.tasks.run import Run
@@ -238,15 +240,16 @@ class Training:
 
     def _after_step(self, result: StepResult) -> None:
         engine, task = self._engine, self._workload.task
-        if has_hook := task.has("after_step"):
+        if task.has("after_step"):
             # It may take its time, as when it generates samples.
             self._rank.heartbeat.begin(f"in after_step() of step {engine.steps}")
-            engine.finish_update()
+            engine.wait_for_params()
             # Under autocast, arithmetic on fp32 weights would be rounded.
             with torch.no_grad(), engine.autocast() if engine.settings.half_weights else nullcontext():
                 task.after_step(engine.model)
-        if result.updated:
-            engine.update_average(take_edits=has_hook)
+            cast(ImplicitEngine, engine).after_edits()
+        if result.updated and engine.average is not None:
+            engine.average.update()
 
     def _report(self, result: StepResult, logged: bool, validated: bool, log: RunLog) -> None:
         """The lines of metrics.jsonl and of the terminal, if the step that has just ended gets them."""

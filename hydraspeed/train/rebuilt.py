@@ -127,7 +127,7 @@ class Unchanged:
         engine = self._engine
         if not self._as_built:
             return {}
-        engine.finish_update()
+        engine.wait_for_params()
         if not self._is_confirmed:
             again = engine.world.broadcast_object(self._second.fingerprints() if self._second else {})
             self._as_built = {name: each for name, each in self._as_built.items() if again.get(name) == each}

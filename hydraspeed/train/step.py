@@ -92,7 +92,7 @@ class Stepper:
                 else:
                     self._passes(micro_batches, result, per_loss, before_pass)
         except Exception as error:
-            in_step_with_others = per_loss is not None and self._engine.reducers.first.reduces_every_pass
+            in_step_with_others = per_loss is not None and self._engine.strategies[0].reduces_every_pass
             if (
                 self._on_error is None
                 or in_step_with_others
@@ -100,7 +100,7 @@ class Stepper:
                 or self._pooling
                 or self._norms.has_collectives
                 or self._engine.exchange.failure
-                or not self._engine.reducers.first.survives_a_failed_pass
+                or self._engine.assignment.fsdp
             ):
                 raise
             self._on_error(error)
@@ -112,7 +112,7 @@ class Stepper:
         else:
             self._combine(per_loss, result)
         before_update()
-        result.updated = self._engine.update()
+        result.updated = self._engine.step()
         return result
 
     def metrics(self, result: StepResult) -> dict[str, Any]:
@@ -216,7 +216,7 @@ class Stepper:
             terms = {"all": torch.stack(list(terms.values())).sum()}
         names = (
             self._known_names(terms)
-            if per_loss and self._engine.reducers.first.reduces_every_pass
+            if per_loss and self._engine.strategies[0].reduces_every_pass
             else list(terms)
         )
         with self._phase("backward"):

@@ -78,7 +78,7 @@ class _WholeStep(Norms):
 
     def sum(self, where: str, values: Tensor) -> Tensor:
         """Over the ranks."""
-        self._engine.reducers.first.meet(where)
+        self._engine.meet(where)
         token = zlib.crc32(where.encode())
         message = values.new_full((max(self._length, 1 + len(values)),), token)
         message[1 : 1 + len(values)] = values

@@ -43,7 +43,7 @@ class StepPool:
     def __call__(self, own: Tensor) -> tuple[Tensor, float]:
         if self._total is None:
             total = torch.stack([own, *self._ahead]).double().sum(0).cpu()
-            self._engine.reducers.first.meet("the sum of the step's tallies")
+            self._engine.meet("the sum of the step's tallies")
             self._engine.world.sum_tensor(total)
             self._total = total.to(own.device)
         return self._total, self._samples

@@ -16,6 +16,7 @@ from hydraspeed.data.order import Sample
 from hydraspeed.data.randomness import seed_everything
 from hydraspeed.data.signature import Described, Signature, changes_in, compare, describe_sets, signature_of
 from hydraspeed.engine.engine import Engine
+from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.engine.model.blocks import compile_blocks, find_blocks, recompute
 from hydraspeed.engine.optim.kernels import fuse
 from hydraspeed.errors import ConfigError
@@ -183,7 +184,7 @@ class Workload:
         if settings.backward.recompute:
             recompute(model, blocks)
         fuse(optimizer := self.build_optimizer(settings, model))
-        return Engine(model, optimizer, self.world, settings.for_engine(), blocks=blocks)
+        return ImplicitEngine(model, optimizer, self.world, settings.for_engine(), blocks=blocks)
 
     def build_optimizer(self, settings: Settings, model: nn.Module) -> Optimizer:
         groups = self.task.parameter_groups(model)

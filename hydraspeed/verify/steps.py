@@ -11,9 +11,7 @@ from hydraspeed.config.batch import BatchPlan, ceil_div, plan_batch
 from hydraspeed.config.schema import Settings
 from hydraspeed.data.batches import training_requests
 from hydraspeed.data.randomness import seed_step
-from hydraspeed.engine.average import own_weights
 from hydraspeed.engine.engine import Engine
-from hydraspeed.engine.parameters import Entry
 from hydraspeed.errors import TrainingError
 from hydraspeed.launch.rank import Rank
 from hydraspeed.tasks.run import Run
@@ -177,42 +175,17 @@ def _usual_reason(whole: Pass, parts: Pass, passes: int) -> str:
 
 
 def _weights(engine: Engine) -> Tensors:
-    engine.finish_update()
-    for reducer in engine.reducers:
-        reducer.take_edits()
-    return _whole(engine, engine.table, own_weights)
+    with engine.gathered() as weights:
+        return _on_first_rank(engine, weights.__getitem__)
 
 
 def _gradients(engine: Engine) -> Tensors:
-    def own(entry: Entry) -> list[tuple[Tensor | None, int | None]]:
-        if entry.shards is None:
-            return [(entry.parameter.grad, None)]
-        return [(shard.grad, shard.start) for shard in entry.shards]
-
-    scaled = _whole(engine, (entry for entry in engine.table if entry.used), own)
-    return {name: each / engine.loss_scale.value for name, each in scaled.items()}
+    return _on_first_rank(engine, engine.gradient)
 
 
-def _whole(
-    engine: Engine,
-    entries: Iterable[Entry],
-    own: Callable[[Entry], Iterable[tuple[Tensor | None, int | None]]],
-) -> Tensors:
-    """On rank 0, from each rank's parts and where they start."""
+def _on_first_rank(engine: Engine, read: Callable[[Tensor], Tensor | None]) -> Tensors:
     found = {}
-    for entry in entries:
-        whole = torch.zeros(
-            entry.parameter.shape,
-            dtype=torch.promote_types(entry.parameter.dtype, torch.float32),
-            device="cpu",
-        )
-        for values, start in own(entry):
-            if values is not None and start is None:
-                whole = values.detach().to(whole, copy=True)
-            elif values is not None:
-                whole.view(-1)[start:][: len(values)] = values
-        if entry.shards is not None:
-            engine.world.sum_tensor(whole)
-        if engine.world.rank == 0:
-            found[entry.name] = whole
+    for entry in engine.table:
+        if (whole := read(entry.parameter)) is not None and engine.world.rank == 0:
+            found[entry.name] = whole.to_dense().to("cpu", torch.promote_types(whole.dtype, torch.float32))
     return found

@@ -210,8 +210,8 @@ def test_nothing_is_added_to_a_bucket_in_flight(ranks, script, stage):
 @pytest.mark.parametrize(
     ("stage", "function"),
     [
-        *((0, "_before_arrival"), (0, "_wait")),
-        *((1, "_before_arrival"), (1, "_wait"), (1, "wait")),
+        *((0, "before_arrival"), (0, "_finish_round")),
+        *((1, "before_arrival"), (1, "_finish_round"), (1, "wait")),
         *((2, "_free_buffer"), (2, "_finish_round"), (2, "wait")),
     ],
 )

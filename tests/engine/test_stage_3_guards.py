@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from hydraspeed.engine.parallel.fsdp import lockstep, whole_access
+from hydraspeed.engine.implicit import whole_access
+from hydraspeed.engine.parallel.fsdp import lockstep
 from hydraspeed.errors import TrainingError
 from tests.engine.cases import MODES, Block, Deep, Loop, case
 

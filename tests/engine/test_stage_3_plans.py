@@ -38,7 +38,7 @@ def test_the_next_block_is_on_its_way_while_one_runs(ranks):
     def work():
         loop, seen = Loop(3).start(Chosen()), []
         loop.train(1)
-        units = loop.engine._engine.reducers.first._units
+        units = loop.engine._engine.assignment.fsdp.units
         loop.model.a.register_forward_hook(
             lambda *_: seen.extend(unit.name for unit in units if unit.request)
         )

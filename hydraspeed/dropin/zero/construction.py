@@ -25,8 +25,8 @@ from hydraspeed.dropin.distributed import init_distributed
 from hydraspeed.dropin.zero.marks import mark
 from hydraspeed.engine.implicit.operations import describes, name_of
 from hydraspeed.engine.model.half_weights import HALF_TYPES
-from hydraspeed.engine.parallel.param_sync import view_count
 from hydraspeed.errors import ConfigError, TrainingError
+from hydraspeed.private.torch import is_held_by_torch, view_count
 
 # Smaller ones save too little memory to be worth a collective for each use.
 FEWEST_VALUES = 1 << 16
@@ -185,7 +185,7 @@ def _can_be_sharded(parameter: Tensor) -> bool:
         and not parameter.is_inference()
         and parameter.grad is None
         # No graph, no view, and not NumPy's memory.
-        and Tensor._use_count(parameter) == 1  # type: ignore[attr-defined]
+        and not is_held_by_torch(parameter)
         and view_count(parameter) == 1
         and parameter.untyped_storage().resizable()
     )

@@ -4,37 +4,28 @@ import torch
 from torch import Tensor
 
 from hydraspeed.dropin.zero.marks import owner_of
-from hydraspeed.engine.engine import Engine
-from hydraspeed.engine.parallel.fsdp.unit import local_values
+from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.engine.parameters import Entry
 from hydraspeed.errors import ConfigError
+from hydraspeed.private.torch import local_values
 
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
     if (owner := owner_of(param)) is None:
         return None
     engine, entry = owner
-    engine.finish_update()
-    engine.reducers.take_edits()
     _meet(engine, entry)
-    reducer = next((each for each in engine.reducers if entry in each.entries), None)
-    whole = (
-        reducer.whole_copy(entry) if reducer and not entry.is_dtensor else entry.parameter.detach().clone()
-    )
+    with engine.gathered() as weights:
+        whole = weights[param]
     return whole.to(torch.promote_types(whole.dtype, torch.float32))
 
 
 @torch.no_grad()
 def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
     engine, entry = _require_owner(param, value)
-    engine.finish_update()
     _meet(engine, entry)
-    entry.parameter.copy_(value)
-    if entry.has_half_weight:
-        for shard in entry.shards or ():
-            shard.weight.copy_(value.reshape(-1)[shard.start : shard.start + len(shard.weight)])
-        if entry.shards is None:
-            entry.masters[0].tensor.copy_(value)
+    with engine.gathered() as weights:
+        weights[param] = value
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
@@ -117,7 +108,7 @@ def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tenso
     return slots[optim_state_key].flatten().clone() if slots else None
 
 
-def _require_stage_3(param: Tensor) -> tuple[Engine, Entry]:
+def _require_stage_3(param: Tensor) -> tuple[ImplicitEngine, Entry]:
     if (owner := owner_of(param)) is None or owner[0].settings.stage != 3:
         raise ConfigError(
             "The safe_get_local functions need ZeRO stage 3. Use those with `full` in their names."
@@ -125,21 +116,21 @@ def _require_stage_3(param: Tensor) -> tuple[Engine, Entry]:
     return owner
 
 
-def _slots(engine: Engine, entry: Entry) -> list[tuple[int | None, dict[str, Tensor]]]:
+def _slots(engine: ImplicitEngine, entry: Entry) -> list[tuple[int | None, dict[str, Tensor]]]:
     """The state of each of this rank's masters, with where that starts."""
-    engine.finish_update()
+    engine.wait_for_params()
     _meet(engine, entry)
     state = {} if engine.optimizer is None else engine.optimizer.state
     return [(master.start, state.get(master.tensor, {})) for master in entry.masters]
 
 
-def _meet(engine: Engine, entry: Entry) -> None:
+def _meet(engine: ImplicitEngine, entry: Entry) -> None:
     """At stage 3. Unlike a stray use of a parameter, this call is meant for all ranks, however late they come."""
     if entry.is_dtensor:
-        engine.reducers.first.meet(f"a safe_get_full or safe_set_full of {entry.name}")
+        engine.meet(f"a safe_get_full or safe_set_full of {entry.name}")
 
 
-def _require_owner(param: Tensor, value: Tensor) -> tuple[Engine, Entry]:
+def _require_owner(param: Tensor, value: Tensor) -> tuple[ImplicitEngine, Entry]:
     if (owner := owner_of(param)) is None:
         raise ConfigError("This parameter belongs to no engine. Call initialize() first.")
     if value.shape != param.shape:

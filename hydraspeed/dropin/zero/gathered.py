@@ -16,8 +16,8 @@ from hydraspeed.comm.process_groups import init_world
 from hydraspeed.dropin.zero import construction
 from hydraspeed.dropin.zero.marks import ZeroParamStatus, engines, is_zero_param, owner_of
 from hydraspeed.engine.implicit.sharded_weights import GuardedShard, OriginalParameter
+from hydraspeed.engine.implicit.whole_access import WholeAccess
 from hydraspeed.engine.parallel.fsdp.unit import ShardedParameter
-from hydraspeed.engine.parallel.fsdp.whole_access import WholeAccess
 from hydraspeed.errors import ConfigError, TrainingError
 
 # How long the rank that has edited whole weights waits for the others.

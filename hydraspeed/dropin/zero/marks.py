@@ -6,11 +6,11 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from hydraspeed.engine.engine import Engine
+from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.engine.parameters import Entry
 
 # Each with a number that is the same on all ranks.
-engines: WeakKeyDictionary[Engine, int] = WeakKeyDictionary()
+engines: WeakKeyDictionary[ImplicitEngine, int] = WeakKeyDictionary()
 _numbers, _engine_numbers = itertools.count(), itertools.count()
 
 
@@ -34,7 +34,7 @@ def is_zero_param(parameter: object) -> bool:
     return isinstance(parameter, Tensor) and hasattr(parameter, "ds_id")
 
 
-def register(engine: Engine) -> None:
+def register(engine: ImplicitEngine) -> None:
     engines[engine] = next(_engine_numbers)
     for entry in engine.table if engine.settings.stage == 3 else ():
         mark(entry.parameter)
@@ -42,6 +42,6 @@ def register(engine: Engine) -> None:
         vars(entry.parameter)["ds_tensor"] = entry.parameter.detach() if entry.shards is None else own
 
 
-def owner_of(parameter: Tensor) -> tuple[Engine, Entry] | None:
+def owner_of(parameter: Tensor) -> tuple[ImplicitEngine, Entry] | None:
     found = ((engine, engine.table.get(parameter)) for engine in engines if engine.close.alive)
     return next(((engine, entry) for engine, entry in found if entry), None)

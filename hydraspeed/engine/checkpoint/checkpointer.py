@@ -41,8 +41,7 @@ class Checkpointer:
         """Returns once the state is copied. A thread writes it."""
         self.wait()
         engine = self._engine
-        engine.finish_update()
-        engine.reducers.grow()
+        engine.rebuild()
         progress = {
             "steps": engine.steps,
             "skipped_steps": engine.skipped_steps,
@@ -65,8 +64,7 @@ class Checkpointer:
     def load_weights(
         self, checkpoint: WeightSource, strict: bool = True, skipped: Container[str] = ()
     ) -> None:
-        self._engine.finish_update()
-        self._engine.reducers.grow()
+        self._engine.rebuild()
         self._engine.reset_gradients()
         restore_weights(self._engine, checkpoint, strict, skipped)
 

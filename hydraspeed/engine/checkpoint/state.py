@@ -84,8 +84,8 @@ def restore_weights(
     for name, source in sources.items():
         if name != source and own[name] is not own.get(source):  # Tied then, and not now.
             checkpoint.fill({f"model/{source}": _writable_part(engine, own[name])})
-    for reducer in engine.reducers if engine.settings.half_weights else ():
-        reducer.refresh_weights()
+    if engine.settings.half_weights:
+        engine.refresh_weights()
     # A module's state_dict hook may have handed out copies, which only load_state_dict can put back.
     live = {*engine.model.parameters(), *engine.model.buffers()}
     copies = {name: own[name] for name in sources if own[name] not in live} | values["extra"]

@@ -1,13 +1,49 @@
 """Lets a script reach a sharded optimizer's state by parameter, as in `optimizer.state[weight]["exp_avg"].zero_()`."""
 
 from collections import defaultdict
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hydraspeed.engine.parameters import Entry, ParameterTable
+from hydraspeed.engine.aliases import overlapping
+from hydraspeed.engine.optim.optimizer import ShardedOptimizer
+from hydraspeed.engine.parameters import Entry, ParameterTable, parameters_of
+from hydraspeed.errors import TrainingError
+
+
+class WatchedOptimizer(ShardedOptimizer):
+    def step(self, factor: float) -> None:
+        if isinstance(self.inner.state, StateByParameter):
+            self.inner.state.spread_scalars()
+        held = {self._table[parameter] for parameter in parameters_of(self.inner)}
+        _require_unchanged([entry for entry in held if entry.shards is None and entry.has_masters])
+        super().step(factor)
+
+    def _move_state_to_masters(self, entries: Sequence[Entry]) -> None:
+        super()._move_state_to_masters(entries)
+        if self.has_masters:
+            self.inner.state = StateByParameter(self.inner.state, self._table)
+
+
+def _require_unchanged(entries: Sequence[Entry]) -> None:
+    """A whole master cannot follow a conversion. Of two that are tied, one's update would undo the other's."""
+    for entry in entries:
+        if not entry.has_whole_master or entry.parameter.device != entry.masters[0].tensor.device:
+            raise TrainingError(
+                f"The parameter {entry.name} has been resized or converted since initialize(), which its master "
+                "cannot follow. Do that before initialize(), or turn half_weights off."
+            )
+    # Every step pays for this, and storages are far quicker to compare than ranges.
+    if len({entry.parameter.untyped_storage().data_ptr() for entry in entries}) == len(entries):
+        return
+    if tied := overlapping(entry.parameter for entry in entries):
+        raise TrainingError(
+            f"The parameter {min(entry.name for entry in entries if entry.parameter in tied)} has been tied to "
+            "another since initialize(), which its master cannot follow. Do that before initialize(), or turn "
+            "half_weights off."
+        )
 
 
 class StateByParameter(defaultdict[Any, Any]):

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hydraspeed.engine.model.hooks import Hooks
-from hydraspeed.engine.parallel.fsdp.eager import eager
+from hydraspeed.engine.model.hooks import Hooks, eager
 from hydraspeed.engine.parallel.fsdp.lockstep import Lockstep
 from hydraspeed.engine.parallel.fsdp.unit import ShardedParameter
 

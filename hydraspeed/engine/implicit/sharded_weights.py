@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hydraspeed.engine.implicit.master_edits import edit_copies
 from hydraspeed.engine.implicit.operations import describes, name_of, takes_only_the_form
 from hydraspeed.engine.implicit.watched import is_arithmetic_edit
-from hydraspeed.engine.implicit.wide_edits import edit_copies
+from hydraspeed.engine.implicit.whole_access import WholeAccess
 from hydraspeed.engine.model.half_weights import HALF_TYPES
 from hydraspeed.engine.parallel.fsdp.unit import ShardedParameter
-from hydraspeed.engine.parallel.fsdp.whole_access import WholeAccess
+from hydraspeed.private.torch import share_local_values
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Origin:
     def held(self) -> Tensor | None:
         """Passes use FSDP's own tensors."""
         is_in_use = self.access.in_pass and self.parameter.in_model is self.parameter.gathered
-        return self.parameter.held if self.is_weight and not is_in_use else None
+        return self.access.held.get(self.parameter) if self.is_weight and not is_in_use else None
 
     def read(self) -> Tensor:
         return self.access.read(self.parameter, self.dtensor, self.is_gradient)
@@ -144,7 +145,7 @@ def _dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
                 _natively(Tensor.detach, origin.dtensor), GuardedShard, replace(origin, is_parameter=False)
             )
             if origin.is_weight:
-                origin.parameter.aliases[alias] = None
+                origin.access.aliases[origin.parameter][alias] = None
             return alias
         if name == "grad.__get__" and "_leaf" in vars(first):
             return _leaf_of(first).grad
@@ -282,20 +283,21 @@ def _set_data(origin: Origin, value: Tensor) -> None:
         return
     if (held := origin.held) is not None:
         if (value := _plain(value)).data_ptr() != held.data_ptr() or value.stride() != held.stride():
-            origin.parameter.held = torch.empty_like(held).copy_(value.detach())
+            origin.access.held[origin.parameter] = torch.empty_like(held).copy_(value.detach())
         return
-    whole, aliases = _plain(value).clone(), origin.parameter.aliases
+    whole, aliases = _plain(value).clone(), origin.access.aliases[origin.parameter]
     # As in PyTorch, earlier aliases keep the old values, which a script may hold as a backup.
     if origin.is_parameter and aliases:
         former = _natively(Tensor.clone, _natively(Tensor.detach, origin.dtensor))
         for alias in list(aliases):
-            alias._origin, alias._local_tensor = replace(alias._origin, dtensor=former), former._local_tensor
+            alias._origin = replace(alias._origin, dtensor=former)
+            share_local_values(alias, former)
         aliases.clear()
     origin.write(whole)
 
 
 def _get_grad(origin: Origin) -> Tensor | None:
-    gradient = origin.access.sharded_gradient(origin.parameter)
+    gradient = origin.parameter.gradient()
     if gradient is None or isinstance(gradient, GuardedShard):
         return gradient
     # Of a second DTensor on the same values, so that the gradient does not hold itself alive.

@@ -4,41 +4,47 @@ In plain PyTorch they follow the training. Here they would show the first values
 """
 
 import gc
+import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_leaves
 
 from hydraspeed.engine.aliases import bytes_of
 from hydraspeed.engine.implicit.operations import describes
-from hydraspeed.engine.parameters import ParameterTable
+from hydraspeed.engine.parameters import Entry, ParameterTable
 from hydraspeed.errors import TrainingError
 
 
 class StaleViews:
-    def __init__(self, table: ParameterTable) -> None:
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
         """Before the weights move."""
         self._before = [
-            (entry, weakref.ref(weight.untyped_storage()), bytes_of(weight), weight.device)
-            for entry in table
-            if type(weight := entry.parameter) is torch.nn.Parameter and weight.layout == torch.strided
+            (weight, weakref.ref(weight.untyped_storage()), bytes_of(weight), weight.device)
+            for weight in dict.fromkeys(parameters)
+            if type(weight) is torch.nn.Parameter and weight.layout == torch.strided
         ]
 
-    def retire(self) -> None:
+    def warn(self, table: ParameterTable) -> None:
+        """Once they have."""
+        if name := next((entry.name for entry, _, _ in self._left_behind(table) if entry.has_masters), None):
+            warnings.warn(
+                f"Something still holds a view of {name}, such as an earlier state_dict(). With half_weights or at "
+                "ZeRO stage 3 it keeps its memory, and cannot be used after the first step.",
+                stacklevel=4,
+            )
+
+    def retire(self, table: ParameterTable) -> None:
         """When the first update makes them stale. By then most temporary ones are gone."""
-        before, self._before = self._before, []
         left = defaultdict(list)
-        for entry, reference, span, device in before:
-            weight = entry.parameter
-            # After a move to another device, no script expects them to follow.
-            if (storage := reference()) is None or not entry.used or weight.device != device:
-                continue
-            if entry.is_dtensor or weight.untyped_storage() is not storage:
+        for entry, storage, span in self._left_behind(table):
+            if entry.used:
                 left[storage].append((entry.name, span))
+        self._before = []
         if not left:
             return
         for each in gc.get_objects():
@@ -48,6 +54,15 @@ class StaleViews:
                     if max(own.start, span.start) < min(own.stop, span.stop):
                         vars(each)["_name"], each.__class__ = name, _StaleView
                         break
+
+    def _left_behind(self, table: ParameterTable) -> Iterator[tuple[Entry, UntypedStorage, range]]:
+        for original, reference, span, device in self._before:
+            entry, storage = table[original], reference()
+            # After a move to another device, no script expects them to follow.
+            if storage is None or entry.parameter.device != device:
+                continue
+            if entry.is_dtensor or entry.parameter.untyped_storage() is not storage:
+                yield entry, storage, span
 
 
 class _StaleView(Tensor):

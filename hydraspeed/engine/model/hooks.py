@@ -5,12 +5,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from hydraspeed.private.torch import without_subclasses
+
+F = TypeVar("F", bound=Callable[..., Any])
 _Register = Callable[[Any], Any]
 
 
@@ -23,6 +26,9 @@ class Hooks:
         self._accumulators: dict[Tensor, Any] = {}
         self._storages: dict[Tensor, Callable[[], object]] = {}
 
+    def __contains__(self, parameter: Tensor) -> bool:
+        return parameter in self._registrations
+
     def before_accumulation(self, parameter: Tensor, hook: Callable[..., Any]) -> None:
         """Unlike `Tensor.register_hook`, this does not fire for `torch.autograd.grad`."""
         self._register(parameter, lambda accumulator: accumulator.register_prehook(hook))
@@ -34,9 +40,7 @@ class Hooks:
     def follow_conversions(self) -> list[Tensor]:
         """After `model.cpu()` and `model.cuda()`, say, a parameter has a new accumulator. Returns those that do."""
         converted = []
-        with (
-            torch._C.DisableTorchFunctionSubclass()
-        ):  # Asking for its memory would wait for a weight's update.
+        with without_subclasses():  # Asking for its memory would wait for a weight's update.
             moved = [
                 each for each, storage in self._storages.items() if storage() is not each.untyped_storage()
             ]
@@ -93,6 +97,16 @@ class OfThisModel:
 
     def __reduce__(self) -> Any:
         return OfThisModel, ()
+
+
+def eager(function: F) -> F:
+    """Keeps torch.compile out of our own code, when a script compiles the whole engine."""
+    return cast(F, torch.compiler.disable(function))
+
+
+def eager_around_the_model(function: F) -> F:
+    """What the function calls is still compiled."""
+    return cast(F, torch.compiler.disable(function, recursive=False))
 
 
 @contextmanager

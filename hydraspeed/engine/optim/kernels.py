@@ -3,7 +3,7 @@
 import torch
 from torch.optim import Optimizer
 
-from hydraspeed.engine.optim.norm import gradient_values
+from hydraspeed.engine.optim.scaling import gradient_values
 from hydraspeed.engine.parameters import parameters_of
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW)

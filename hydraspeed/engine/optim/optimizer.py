@@ -12,26 +12,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
-from hydraspeed.accelerator import HOST
+from hydraspeed.accelerator import HOST, Accelerator
 from hydraspeed.comm.exchange import Exchange
 from hydraspeed.config.engine import EngineSettings
-from hydraspeed.engine.aliases import overlapping
-from hydraspeed.engine.implicit.optimizer_state import StateByParameter
 from hydraspeed.engine.optim.kernels import step_scaled
-from hydraspeed.engine.optim.masters import Masters, ShardMasters
 from hydraspeed.engine.optim.probe import find_obstacle, is_elementwise
 from hydraspeed.engine.optim.sparse import fit_gradients
 from hydraspeed.engine.optim.whole_masters import WholeMasters
 from hydraspeed.engine.parameters import Entry, Master, ParameterTable, parameters_of
-from hydraspeed.errors import ConfigError, TrainingError
+from hydraspeed.errors import ConfigError
 
 
 class ShardedOptimizer:
-    def __init__(
-        self, optimizer: Optimizer, table: ParameterTable, exchange: Exchange, settings: EngineSettings
-    ) -> None:
+    def __init__(self, table: ParameterTable, exchange: Exchange, settings: EngineSettings) -> None:
+        optimizer = table.optimizer
+        assert optimizer is not None
         if getattr(optimizer, "holds_shards", False):
             raise ConfigError("This optimizer holds an earlier engine's shards. Build a new one.")
         self.inner = optimizer
@@ -40,9 +36,11 @@ class ShardedOptimizer:
         self._exchange = exchange
         # What has never been trained. Stage 3 shards it too, and gathering it for each update would be a waste.
         self._frozen = {entry for entry in table if not entry.parameter.requires_grad}
-        self._stage = settings.stage if exchange.world.size > 1 or settings.offload else 0
+        self._stage = settings.stage if exchange.shards.size > 1 or settings.offload else 0
         unrounded_in_shards = self._stage == 3 or settings.half_weights
-        self._masters: Masters = ShardMasters(exchange.accelerator, settings.offload, unrounded_in_shards)
+        self._masters: ShardMasters | WholeMasters = ShardMasters(
+            exchange.accelerator, settings.offload, unrounded_in_shards
+        )
         if not is_elementwise(optimizer):
             self._masters = WholeMasters(exchange, settings.offload, weights_are_sharded=unrounded_in_shards)
             if self._stage or settings.half_weights:
@@ -67,10 +65,8 @@ class ShardedOptimizer:
                         state[master.tensor] = {
                             key: _cut(value, key, entry, master, group) for key, value in slots.items()
                         }
-        if self.has_masters:
-            self.inner.state = StateByParameter(state, self._table)
-        else:
-            self.inner.state.update(state)
+        self.inner.state.clear()
+        self.inner.state.update(state)
 
     def step(self, factor: float) -> None:
         """Update with the reduced gradient times `factor`."""
@@ -82,13 +78,10 @@ class ShardedOptimizer:
             for entry in self._table
             if entry.shards is not None and entry in held and entry not in self._frozen
         ]
-        if isinstance(self.inner.state, StateByParameter):
-            self.inner.state.spread_scalars()
         self._masters.load(sharded)
         whole = [entry for entry in held if entry.shards is None and entry.has_masters]
-        _require_untied(whole)
         for entry in whole:
-            entry.masters[0].tensor.grad = _gradient_on(entry)
+            entry.masters[0].tensor.grad = entry.parameter.grad
         with self._holding(self._updated) if self.has_masters else nullcontext():
             fit_gradients(self.inner)
             self.is_stepping = True
@@ -188,28 +181,41 @@ class ShardedOptimizer:
                 group.update(own_lists)
 
 
-def _require_untied(entries: Sequence[Entry]) -> None:
-    """Each has a master of its own, so one's update would undo the other's."""
-    # Every step pays for this, and storages are far quicker to compare than ranges.
-    if len({entry.parameter.untyped_storage().data_ptr() for entry in entries}) == len(entries):
-        return
-    if tied := overlapping(entry.parameter for entry in entries):
-        raise TrainingError(
-            f"The parameter {min(entry.name for entry in entries if entry.parameter in tied)} has been tied to "
-            "another since initialize(), which its master cannot follow. Do that before initialize(), or turn "
-            "half_weights off."
-        )
+class ShardMasters:
+    """For optimizers that treat each value on its own. A master is a shard, or its copy in host memory."""
 
+    def __init__(self, accelerator: Accelerator, offload: bool, weights_are_sharded: bool) -> None:
+        """Weights that exist only in shards are offloaded where they are made."""
+        self._offload = offload
+        self._are_copies = offload and accelerator.is_gpu and not weights_are_sharded
+        self._accelerator = accelerator
 
-def _gradient_on(entry: Entry) -> Tensor | None:
-    """For its whole master. A script may have converted the parameter, which the master cannot follow."""
-    parameter, master = entry.parameter, entry.masters[0].tensor
-    if (parameter.shape, parameter.device) != (master.shape, master.device) or not entry.has_half_weight:
-        raise TrainingError(
-            f"The parameter {entry.name} has been resized or converted since initialize(), which its master cannot "
-            "follow. Do that before initialize(), or turn half_weights off."
-        )
-    return parameter.grad
+    def add(self, entries: Sequence[Entry]) -> None:
+        shards = [shard for entry in entries for shard in entry.shards or ()]
+        tensors = [shard.weight for shard in shards]
+        if self._are_copies:
+            tensors = self._accelerator.on_host([(each.shape, each.dtype) for each in tensors])
+        masters = dict(zip(shards, tensors, strict=True))
+        for entry in entries:
+            entry.masters = [Master(masters[shard], shard.start) for shard in entry.shards or ()]
+
+    def load(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            for shard, (master, _) in zip(entry.shards or (), entry.masters, strict=True):
+                if shard.grad is not None:
+                    master.grad = shard.grad.to(master.device, non_blocking=True)
+                    # The script may have loaded or edited weights, and an edit through `.data` leaves no trace.
+                    if master is not shard.weight:
+                        master.copy_(shard.weight, non_blocking=True)
+        if self._offload:
+            self._accelerator.synchronize()
+
+    def store(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            for shard, (master, _) in zip(entry.shards or (), entry.masters, strict=True):
+                if master is not shard.weight and shard.grad is not None:
+                    shard.weight.copy_(master, non_blocking=True)
+                master.grad = None
 
 
 def _tensors(entry: Entry) -> list[Tensor]:

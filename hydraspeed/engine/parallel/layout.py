@@ -17,7 +17,7 @@ class Layout:
     """
 
     def __init__(self, lengths: Sequence[int], bucket_length: int, ranks: int) -> None:
-        self._ranks = ranks
+        self.ranks = ranks
         self.spans: list[range] = []
         end = 0
         for length in lengths:
@@ -44,17 +44,20 @@ class Layout:
 
     def slice_of(self, bucket: int, rank: int) -> range:
         whole = self.buckets[bucket]
-        length = len(whole) // self._ranks
+        length = len(whole) // self.ranks
         return whole[rank * length : (rank + 1) * length]
 
     def slice_lengths(self) -> list[int]:
-        return [len(bucket) // self._ranks for bucket in self.buckets]
+        return [len(bucket) // self.ranks for bucket in self.buckets]
 
-    def padding(self) -> Tensor:
-        """The positions that belong to no parameter."""
+    def padding(self) -> list[Tensor]:
+        """For each bucket, the positions in it that belong to no parameter."""
         starts = [span.start for span in self.spans[1:]] + [self.length]
-        gaps = [torch.arange(span.stop, start) for span, start in zip(self.spans, starts, strict=False)]
-        return torch.cat(gaps) if gaps else torch.arange(0)
+        gaps = [range(span.stop, start) for span, start in zip(self.spans, starts, strict=False)]
+        positions: list[list[int]] = [[] for _ in self.buckets]
+        for gap in filter(None, gaps):
+            positions[gap.start // len(self.buckets[0])] += gap
+        return [torch.tensor(each, dtype=torch.long) for each in positions]
 
 
 class Readiness:

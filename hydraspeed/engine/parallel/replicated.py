@@ -1,53 +1,59 @@
 """Stage 0: every rank holds the whole parameters, and their gradients are all-reduced once in a step."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 from torch import Tensor
 
 from hydraspeed.comm.exchange import Exchange
-from hydraspeed.comm.world import Flags
-from hydraspeed.engine.parallel.buckets import Buckets
+from hydraspeed.engine.parallel.buckets import BucketFlags, Buckets, FlatGradients
 from hydraspeed.engine.parallel.layout import Layout
-from hydraspeed.engine.parallel.strategy import Reducer
+from hydraspeed.engine.parallel.strategy import Strategy
 from hydraspeed.engine.parameters import Entry
 
 
-class ReplicatedReducer(Reducer):
-    def __init__(self, entries: Sequence[Entry], exchange: Exchange) -> None:
-        super().__init__(entries)
-        self._layout = Layout.of(self.parameters, exchange, exchange.everyone.size)
-        self._buckets = Buckets(self.parameters, self._layout, exchange, self.hooks)
+class Bucketed(Strategy):
+    """What this stage and the next two have in common."""
+
+    overlaps = True
+    _buckets: Buckets
 
     @property
     def has_sent(self) -> bool:
         return self._buckets.has_sent
 
+    def backward(self, loss: Tensor, last: bool, retain_graph: bool) -> None:
+        with self._buckets.backward_pass(last):
+            loss.backward(retain_graph=retain_graph)
+
+    def zero_grad(self) -> None:
+        self._buckets.drop()
+        super().zero_grad()
+
+    def reset(self) -> None:
+        super().reset()
+        self._buckets.reset()
+
+
+class Replicated(Bucketed):
+    def __init__(self, entries: Sequence[Entry], exchange: Exchange) -> None:
+        super().__init__(entries)
+        layout = Layout.of(self.parameters, exchange, exchange.everyone.size)
+        gradients = FlatGradients(self.parameters, layout, exchange, rank=None)
+        self._buckets = Buckets(gradients, exchange.everyone.all_reduce, exchange, self.hooks)
+
     @property
     def grads_are_the_mean(self) -> bool:
         return self._buckets.is_settled
 
-    def backward(self, loss: Tensor, last: bool, retain_graph: bool) -> None:
-        with self._buckets.sending_pass() if last and not self._buckets.has_sent else nullcontext():
-            loss.backward(retain_graph=retain_graph)
-
-    def finish_sending(self) -> Flags:
+    def finish_sending(self) -> BucketFlags:
         return self._buckets.finish_sending()
 
-    def assign_grads(self, agreed: Flags) -> None:
+    def assign_grads(self, agreed: BucketFlags) -> None:
         self._buckets.settle(agreed)
-        for entry, used in zip(self.entries, agreed["used"], strict=True):
-            entry.used = bool(used)
+        for entry, used in zip(self.entries, agreed.used, strict=True):
+            entry.used = used
             if not used:  # So that weight decay and momentum leave it alone, as in one process.
                 entry.parameter.grad = None
 
     def gather_grads(self) -> None:
-        self._buckets.reset()
-
-    def zero_grad(self) -> None:
-        self._buckets.drop()
-        self.clear_grads()
-
-    def reset(self) -> None:
-        self.clear_grads()
         self._buckets.reset()

@@ -4,164 +4,135 @@ The weights lie in a flat buffer with the gradients' layout, so a step is a redu
 the slices and an all-gather: the traffic of stage 0, and no copy of the weights for each pass.
 """
 
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
 from hydraspeed.accelerator import Wait
+from hydraspeed.comm.codec import WIRE_DTYPES
 from hydraspeed.comm.exchange import Exchange
-from hydraspeed.comm.world import Flags
 from hydraspeed.config.engine import EngineSettings
-from hydraspeed.engine.implicit.wide_edits import take_shard_edits
-from hydraspeed.engine.parallel.buckets import ScatteredBuckets
-from hydraspeed.engine.parallel.flat_weights import FlatWeights
-from hydraspeed.engine.parallel.layout import cut, overlap
-from hydraspeed.engine.parallel.need import buckets_by_need, need_flags
-from hydraspeed.engine.parallel.param_sync import is_viewed, view_count
-from hydraspeed.engine.parallel.strategy import Reducer
-from hydraspeed.engine.parallel.streamed import StreamedBuckets
+from hydraspeed.engine.model.half_weights import narrow
+from hydraspeed.engine.parallel.buckets import BucketFlags, Buckets, FlatGradients, LooseGradients
+from hydraspeed.engine.parallel.layout import Layout, cut, overlap
+from hydraspeed.engine.parallel.replicated import Bucketed
 from hydraspeed.engine.parameters import Entry, Shard
-from hydraspeed.errors import TrainingError
 
 
-class FlatShardReducer(Reducer):
-    def __init__(
-        self,
-        entries: Sequence[Entry],
-        weights: FlatWeights,
-        exchange: Exchange,
-        settings: EngineSettings,
-    ) -> None:
-        weights.settle()
+class ShardFlags(NamedTuple):
+    buckets: BucketFlags
+    # For each bucket, how soon after the last update one of its weights was read: the sooner, the higher.
+    urgency: list[int]
+
+
+class Sharded(Bucketed):
+    def __init__(self, entries: Sequence[Entry], exchange: Exchange, settings: EngineSettings) -> None:
+        """Without values. Each parameter is then taken in with `adopt`, and after the last comes `attach`."""
         super().__init__(entries)
-        self.reduces_every_pass = settings.stage == 2
-        self._exchange = exchange
-        self._weights, self._layout = weights, (layout := weights.layout)
-        self._buckets = (
-            StreamedBuckets(self.parameters, layout, exchange, self.hooks, settings.offload)
+        self.reduces_every_pass, self._exchange, self._settings = settings.stage == 2, exchange, settings
+        self._layout = layout = Layout.of(self.parameters, exchange, exchange.shards.size)
+        dtype = WIRE_DTYPES[settings.precision] if settings.half_weights else exchange.dtype
+        self._weights = exchange.accelerator.zeros(layout.length, dtype)
+        spans = zip(self.parameters, layout.spans, strict=True)
+        self._views = {parameter: cut(self._weights, span).view(parameter.shape) for parameter, span in spans}
+        self._unadopted = {parameter: index for index, parameter in enumerate(self.parameters)}
+        # Buckets lie in the order of the backward pass, so until more is known the last is gathered first.
+        self._order = list(reversed(range(len(layout.buckets))))
+        # This rank's slice of each bucket: as passes read it, and as the optimizer updates it.
+        self._own = [
+            cut(self._weights, layout.slice_of(each, exchange.shards.rank)) for each in self._order[::-1]
+        ]
+        self._unrounded = self._own
+        if settings.half_weights:
+            self._unrounded = exchange.buffers(layout.slice_lengths(), on_host=settings.offload)
+
+    def adopt(self, parameter: Tensor) -> None:
+        if (index := self._unadopted.pop(parameter, None)) is None:
+            return
+        view, entry = self._views[parameter].copy_(parameter.detach()), self.entries[index]
+        entry.shards = [
+            Shard(start, self._unrounded[bucket][part]) for bucket, start, part in self._parts(index)
+        ]
+        if self._settings.half_weights:
+            entry.set_unrounded(parameter.detach())
+        if parameter.dtype == view.dtype:
+            parameter.data = view
+        else:
+            narrow(parameter, view)
+
+    def attach(self) -> None:
+        for parameter in list(self._unadopted):
+            self.adopt(parameter)
+        exchange, place = self._exchange, (self.parameters, self._layout, self._exchange)
+        self._gradients = (
+            LooseGradients(*place, on_host=self._settings.offload)
             if self.reduces_every_pass
-            else ScatteredBuckets(self.parameters, layout, exchange, self.hooks)
+            else FlatGradients(*place, exchange.shards.rank)
         )
+        self._buckets = Buckets(self._gradients, exchange.shards.reduce_scatter, exchange, self.hooks)
         # Where each shard's mean gradient arrives.
-        self._gradients: dict[Shard, Tensor] = {}
-        for entry, span, buckets in zip(entries, layout.spans, layout.buckets_of, strict=True):
-            entry.shards = []
-            for bucket in buckets:
-                own = layout.slice_of(bucket, exchange.shards.rank)
-                if shared := overlap(own, span):
-                    shard = Shard(
-                        shared.start - span.start, cut(weights.updated_slice(bucket), shared, own.start)
-                    )
-                    entry.shards.append(shard)
-                    self._gradients[shard] = cut(self._buckets.own_slice(bucket), shared, own.start)
-        self._overlaps, self._defers = settings.overlap, False
-        self._order = buckets_by_need([0] * len(layout.buckets))
-        self._own_views = view_count(weights.flat)
-
-    @property
-    def has_sent(self) -> bool:
-        return self._buckets.has_sent
-
-    def backward(self, loss: Tensor, last: bool, retain_graph: bool) -> None:
-        sends = self.reduces_every_pass or (last and not self.has_sent)
-        with self._buckets.sending_pass() if sends else nullcontext():
-            loss.backward(retain_graph=retain_graph)
-        if sends:
-            self._exchange.free_buffers()
-
-    def finish_sending(self) -> Flags:
-        unfit = self._weights.copy_in()
-        number = next((number for number, each in enumerate(self.parameters) if each is unfit), -1)
-        return {
-            **self._buckets.finish_sending(),
-            "unfit": [number],
-            "need": need_flags(self.entries, self._layout),
+        self._means = {
+            shard: self._gradients.mean_of(bucket)[part]
+            for index, entry in enumerate(self.entries)
+            for shard, (bucket, _, part) in zip(entry.shards or (), self._parts(index), strict=True)
         }
 
-    def assign_grads(self, agreed: Flags) -> None:
-        if (number := agreed["unfit"][0]) >= 0:
-            raise TrainingError(
-                f"The parameter {self.entries[number].name} has been tied to another, resized or converted since "
-                "initialize(), which ZeRO stages 1 and 2 cannot follow. Do that before initialize()."
-            )
-        self._buckets.settle(agreed)
-        self._order = buckets_by_need(agreed["need"])
-        for entry, used in zip(self.entries, agreed["used"], strict=True):
-            entry.used = bool(used)
-            entry.parameter.grad = None
+    def finish_sending(self) -> ShardFlags:
+        never, entries = len(self.entries) << 8, self.entries
+        first_uses = (
+            min([never, *(entries[each].first_use for each in own)]) for own in self._layout.members
+        )
+        return ShardFlags(self._buckets.finish_sending(), [-each for each in first_uses])
+
+    def assign_grads(self, agreed: ShardFlags) -> None:
+        self._buckets.settle(agreed.buckets)
+        self._exchange.free_buffers()
+        self._order.sort(key=lambda bucket: (agreed.urgency[bucket], bucket), reverse=True)
+        for entry, used in zip(self.entries, agreed.buckets.used, strict=True):
+            entry.used, entry.parameter.grad = used, None
             for shard in entry.shards or ():
-                shard.grad = self._gradients[shard] if used else None
+                shard.grad = self._means[shard] if used else None
 
     def gather_grads(self) -> None:
-        flat, rank = self._exchange.zeros(self._layout.length), self._exchange.shards.rank
-        for bucket in range(len(self._layout.buckets)):
-            cut(flat, self._layout.slice_of(bucket, rank)).copy_(self._buckets.own_slice(bucket))
-        self._all_gather(flat)
+        layout, shards = self._layout, self._exchange.shards
+        flat = self._exchange.zeros(layout.length)
+        for bucket in self._order:
+            cut(flat, layout.slice_of(bucket, shards.rank)).copy_(self._gradients.mean_of(bucket))
+        for wait in [shards.all_gather(cut(flat, layout.buckets[bucket]), bucket) for bucket in self._order]:
+            wait()
         self.reset()
-        for entry, span in zip(self.entries, self._layout.spans, strict=True):
+        for entry, span in zip(self.entries, layout.spans, strict=True):
             if entry.used:
                 entry.parameter.grad = cut(flat, span).view(entry.parameter.shape).data
 
-    def take_edits(self) -> None:
-        self._weights.copy_in()
-        if self._is_ahead():
-            for entry in self.entries:
-                take_shard_edits(entry)
-        else:
-            self._weights.take_edits(self._order)
-
-    def _is_ahead(self) -> bool:
-        return any(shard.shown is not None for shard in self._gradients)
-
-    def begin_update(self) -> None:
-        self.take_edits()
-        self._defers = self._overlaps and not self._weights.mirrored
-        self._defers &= not is_viewed(self._weights.flat, self._own_views)
-
     def refresh_weights(self) -> dict[Entry, Wait]:
-        gathers = {
-            bucket: self._exchange.shards.all_gather(self._weights.refreshed(bucket), bucket)
-            for bucket in self._order
-        }
-        for shard in self._gradients:
-            shard.shown = None
-        defers, self._defers = self._defers, False
+        gathers = {}
+        for bucket in self._order:
+            if self._settings.half_weights:
+                self._own[bucket].copy_(self._unrounded[bucket])
+            gathers[bucket] = self._exchange.shards.all_gather(
+                cut(self._weights, self._layout.buckets[bucket]), bucket
+            )
 
         def wait(buckets: Iterable[int]) -> None:
             for bucket in buckets:
                 gathers[bucket]()
 
-        if defers:
-            return {
-                entry: partial(wait, own)
-                for entry, own in zip(self.entries, self._layout.buckets_of, strict=True)
-            }
-        wait(gathers)
-        self._weights.copy_out()
-        return {}
+        return {
+            entry: partial(wait, own)
+            for entry, own in zip(self.entries, self._layout.buckets_of, strict=True)
+        }
 
-    def whole_copy(self, entry: Entry) -> Tensor:
-        if not entry.has_half_weight:
-            return super().whole_copy(entry)
-        # Each value has one owner, and as bits a sum with zeros is exact.
-        whole = self._exchange.zeros(entry.parameter.numel())
-        for shard in entry.shards or ():
-            whole[shard.start : shard.start + len(shard.weight)] = shard.weight
-        self._exchange.shards.assemble(whole)
-        return whole.view(entry.parameter.shape)
-
-    def zero_grad(self) -> None:
-        self._buckets.drop()
-        self.clear_grads()
-
-    def reset(self) -> None:
-        self.clear_grads()
-        self._buckets.reset()
-        self._exchange.free_buffers()
-
-    def _all_gather(self, flat: Tensor) -> None:
-        buckets = enumerate(self._layout.buckets)
-        for wait in [self._exchange.shards.all_gather(cut(flat, bucket), tag) for tag, bucket in buckets]:
-            wait()
+    def _parts(self, index: int) -> Iterator[tuple[int, int, slice]]:
+        """This rank's of a parameter: its bucket, its start in the parameter, and its place in the rank's slice."""
+        span = self._layout.spans[index]
+        for bucket in self._layout.buckets_of[index]:
+            own = self._layout.slice_of(bucket, self._exchange.shards.rank)
+            if shared := overlap(own, span):
+                yield (
+                    bucket,
+                    shared.start - span.start,
+                    slice(shared.start - own.start, shared.stop - own.start),
+                )

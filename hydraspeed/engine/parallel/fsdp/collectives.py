@@ -1,7 +1,7 @@
 """Our collectives, in the form that FSDP2 takes."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,23 +12,26 @@ from torch.distributed.fsdp import FSDPModule
 from hydraspeed.comm.codec import align
 from hydraspeed.comm.exchange import Exchange
 from hydraspeed.engine.parallel.fsdp.lockstep import Collective, Lockstep
-from hydraspeed.engine.parallel.fsdp.unit import Request, Unit, local_values, padded_length
+from hydraspeed.engine.parallel.fsdp.unit import Request, Unit, padded_length
 from hydraspeed.engine.parallel.layout import Layout, cut
-from hydraspeed.heap import HeapTrimmer
+from hydraspeed.private.torch import local_values
 
 # With zeros for unused parameters, ranks may use different ones. torch 2.11 cannot do that.
 SENDS_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
 
-def connect(unit: Unit, lockstep: Lockstep, exchange: Exchange, trim_heap: HeapTrimmer) -> None:
+def connect(
+    unit: Unit, lockstep: Lockstep, exchange: Exchange, before_allocating: Callable[[], None]
+) -> None:
+    """The last argument is called on each stream that FSDP gathers or reduces on."""
     module = unit.module
     # Our reduce-scatter returns the mean, so FSDP must not divide.
     module.set_gradient_divide_factor(1.0)
     module.set_force_sum_reduction_for_comms(True)
     if SENDS_UNUSED:
         module.set_reduce_scatter_unused_params(True, recurse=False)
-    module.set_custom_all_gather(GatherWeights(unit, lockstep, exchange, trim_heap))
-    module.set_custom_reduce_scatter(ScatterGradients(unit, lockstep, exchange, trim_heap))
+    module.set_custom_all_gather(GatherWeights(unit, lockstep, exchange, before_allocating))
+    module.set_custom_reduce_scatter(ScatterGradients(unit, lockstep, exchange, before_allocating))
 
 
 def all_gather_whole(sharded: Tensor, exchange: Exchange) -> Tensor:
@@ -51,15 +54,16 @@ def reduce_scatter_whole(gradient: Tensor, exchange: Exchange) -> Tensor:
 
 
 class _Collective:
-    def __init__(self, unit: Unit, lockstep: Lockstep, exchange: Exchange, trim_heap: HeapTrimmer) -> None:
+    def __init__(
+        self, unit: Unit, lockstep: Lockstep, exchange: Exchange, before_allocating: Callable[[], None]
+    ) -> None:
         self._unit = unit
         self._lockstep = lockstep
         self._exchange = exchange
-        self._trim_heap = trim_heap
+        self._before_allocating = before_allocating
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        if not self._exchange.accelerator.is_gpu:
-            self._trim_heap()
+        self._before_allocating()
         return torch.empty(*size, dtype=dtype, device=device)
 
 
@@ -102,7 +106,6 @@ class ScatterGradients(_Collective):
         lengths = self._lengths()
         for parameter in self._unit.parameters:
             parameter.arrived = False
-        self._unit.stream = self._exchange.accelerator.stream()
         tensors = f"{len(lengths)} tensors, {zlib.crc32(repr(lengths).encode()):x}"
         exchange = self._exchange
         # So that no block of the codec spans two parameters.

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hydraspeed.comm.world import World, ranks_differ, signed
-from hydraspeed.engine.parallel.fsdp.eager import eager
+from hydraspeed.engine.model.hooks import eager
 from hydraspeed.errors import TrainingError
 
 # Above every checksum, so that a refusal wins the maximum.

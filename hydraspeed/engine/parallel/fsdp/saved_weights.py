@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hydraspeed.engine.parallel.fsdp.eager import eager
+from hydraspeed.engine.model.hooks import eager
 from hydraspeed.engine.parallel.fsdp.unit import Unit
 
 Unpack = Callable[[], Tensor]

@@ -1,7 +1,5 @@
 """Hands a model to FSDP2, block by block, so that the device never holds more than one of them whole."""
 
-import warnings
-import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -49,7 +47,8 @@ def shard_model(
     # Autocast casts the inputs, and gradients are summed in fp32 by our own collective.
     precision = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
     mesh = DeviceMesh.from_group(exchange.mesh.shards.group, exchange.device.type)
-    policy = CPUOffloadPolicy(pin_memory=exchange.device != HOST) if settings.offload else OffloadPolicy()
+    is_offloaded = settings.offload and exchange.device != HOST
+    policy = CPUOffloadPolicy(pin_memory=is_offloaded) if settings.offload else OffloadPolicy()
     names = {module: name for name, module in model.named_modules()}
     attributes = (
         value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)
@@ -65,7 +64,7 @@ def shard_model(
     }
     modules = [*_self_contained(find_blocks(model) if blocks is None else blocks, model), Root(model)]
     units: list[Unit] = []
-    storages, trim_heap = {}, HeapTrimmer()
+    trim_heap = HeapTrimmer()
     for module in modules:
         own = list(bottom_up(module, skip=[unit.module for unit in units]))
         trim_heap()
@@ -91,18 +90,12 @@ def shard_model(
         for original, its_slots in slots.items():
             entry, sharded = table[original], getattr(*its_slots[0])
             start = exchange.shards.rank * padded_length(sharded.shape, exchange.shards.size)
-            storages[entry.name] = weakref.ref(original.untyped_storage())
             table.replace(entry, sharded)
             parameters.append(ShardedParameter(entry, its_slots, original, sharded, start))
             # The optimizer still holds it, so it has to give its memory up.
             original.grad, original.data = None, original.new_empty(()).expand(original.shape)
-        units.append(Unit(names.get(module) or "the model", module, parameters, stays_gathered=not reshard))
-    if viewed := [name for name, storage in storages.items() if storage() is not None]:
-        warnings.warn(
-            f"Something still holds a view of {viewed[0]}, such as an earlier state_dict(). At ZeRO stage 3 it keeps "
-            "its memory, and cannot be used after the first step.",
-            stacklevel=2,
-        )
+        name = names.get(module) or "the model"
+        units.append(Unit(name, module, parameters, stays_gathered=not reshard, is_offloaded=is_offloaded))
     return units
 
 

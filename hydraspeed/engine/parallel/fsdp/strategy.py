@@ -1,119 +1,133 @@
-"""Stage 3's reducer. FSDP2 gathers each unit for its passes, and reduce-scatters its gradients after them."""
+"""Stage 3. FSDP2 gathers each unit for its passes, and reduce-scatters its gradients after them."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import Tensor
 
 from hydraspeed.comm.exchange import Exchange
-from hydraspeed.comm.world import Flags
-from hydraspeed.engine.implicit.external_backward import ForeignPasses
-from hydraspeed.engine.implicit.sharded_modules import guard_modules
-from hydraspeed.engine.implicit.sharded_weights import guard
-from hydraspeed.engine.parallel.fsdp.collectives import all_gather_whole, connect
+from hydraspeed.engine.parallel.fsdp.collectives import all_gather_whole, connect, reduce_scatter_whole
 from hydraspeed.engine.parallel.fsdp.lockstep import lockstep_of
 from hydraspeed.engine.parallel.fsdp.passes import Passes
-from hydraspeed.engine.parallel.fsdp.unit import ShardedParameter, Unit, local_values
-from hydraspeed.engine.parallel.fsdp.whole_access import WholeAccess
-from hydraspeed.engine.parallel.strategy import UNEVEN_ZERO_GRAD, Reducer
+from hydraspeed.engine.parallel.fsdp.unit import ShardedParameter, Unit
+from hydraspeed.engine.parallel.strategy import UNEVEN_ZERO_GRAD, Strategy
 from hydraspeed.engine.parameters import Entry, Shard
 from hydraspeed.errors import TrainingError
 from hydraspeed.heap import HeapTrimmer
+from hydraspeed.private.torch import local_values
 
 T = TypeVar("T")
 
 
-class FSDPReducer(Reducer):
-    reduces_every_pass = True
-    survives_a_failed_pass = False
+class FSDPFlags(NamedTuple):
+    used: list[bool]
+    # Whether a rank has cleared its shard of the gradient.
+    missing: list[bool]
 
-    def __init__(
-        self, model: nn.Module, units: Sequence[Unit], exchange: Exchange, foreign_passes: ForeignPasses
-    ) -> None:
-        self._sharded = [parameter for unit in units for parameter in unit.parameters]
-        super().__init__([parameter.entry for parameter in self._sharded])
-        self._units = units
-        self._exchange = exchange
-        self._lockstep = lockstep_of(exchange.world)
-        self._access = WholeAccess(units, self._lockstep, exchange, foreign_passes.loss_scale)
-        trim_heap = HeapTrimmer()
+
+class FullySharded(Strategy):
+    overlaps = reduces_every_pass = True
+
+    def __init__(self, units: Sequence[Unit], exchange: Exchange) -> None:
+        self.sharded = {parameter.entry: parameter for unit in units for parameter in unit.parameters}
+        super().__init__(list(self.sharded))
+        self.units, self.exchange, self.lockstep = units, exchange, lockstep_of(exchange.world)
+        self._trim_heap, self._streams = HeapTrimmer(), set[Hashable]()
         for unit in units:
-            connect(unit, self._lockstep, exchange, trim_heap)
+            connect(unit, self.lockstep, exchange, self._before_allocating)
         # FSDP takes the first unit that runs for the root, and may move the shards then.
         with torch.no_grad():
             units[-1].module(lambda: None)
         for unit in units:
             unit.gather_first()
-        for parameter in self._sharded:
-            self._adopt(parameter, foreign_passes)
-        self._passes = Passes(units, self._access)
-        self._passes.wrap_forwards(model, self.hooks)
-        foreign_passes.after.append(self._passes.after_backward)
-        guard_modules(model, self._sharded, self._lockstep, self.hooks)
+        for parameter in self.sharded.values():
+            self._adopt(parameter)
+        self.passes = Passes(units, self.lockstep, exchange, self.hooks)
 
     def forward(self, work: Callable[[], T]) -> T:
-        return self._passes.forward(work)
-
-    def meet(self, where: str) -> None:
-        self._lockstep.meet(where)
+        return self.passes.forward(work)
 
     def backward(self, loss: Tensor, last: bool, retain_graph: bool) -> None:
-        self._passes.backward(loss, retain_graph)
-        self._exchange.free_buffers()
+        self.passes.backward(loss, retain_graph)
+        self.reduce_late_gradients("the end of a backward pass")
+        self.exchange.free_buffers()
 
-    def finish_sending(self) -> Flags:
+    def finish_sending(self) -> FSDPFlags:
         self.reshard()
-        accelerator = self._exchange.accelerator
-        # FSDP waits itself, except after a bare pass that met none of its outputs.
-        for stream in {unit.stream for unit in self._units if unit.stream}:
-            accelerator.order(stream, accelerator.stream())
-        if self._sharded and self._sharded[0].values.device != accelerator.device:
-            accelerator.synchronize()
-        self._access.reduce_late_gradients("the end of the step")
-        missing = [self._access.sharded_gradient(parameter) is None for parameter in self._sharded]
-        return {"used": [parameter.used for parameter in self._sharded], "missing": missing}
+        self.reduce_late_gradients("the end of the step")
+        parameters = self.sharded.values()
+        return FSDPFlags([each.used for each in parameters], [each.gradient() is None for each in parameters])
 
-    def assign_grads(self, agreed: Flags) -> None:
-        for parameter, used, missing in zip(self._sharded, agreed["used"], agreed["missing"], strict=True):
+    def assign_grads(self, agreed: FSDPFlags) -> None:
+        for (entry, parameter), used, missing in zip(self.sharded.items(), *agreed, strict=True):
             if used and missing:
                 raise TrainingError(UNEVEN_ZERO_GRAD)
-            gradient = self._access.sharded_gradient(parameter) if used else None
-            parameter.entry.used = bool(used)
-            for shard in parameter.entry.shards or ():
+            entry.used, gradient = used, parameter.gradient() if used else None
+            for shard in entry.shards or ():
                 shard.grad = None if gradient is None else local_values(gradient)
 
-    def clear_grads(self) -> None:
-        for parameter in self._sharded:
-            self._access.set_gradient(parameter, None)
-            for shard in parameter.entry.shards or ():
-                shard.grad = None
-
-    def begin_update(self) -> None:
-        self._access.require_none_held()
-        super().begin_update()
-
     def reset(self) -> None:
-        self._access.require_none_held()
-        self.clear_grads()
-        self._passes.plans.note_update()
-        self._access.note_change(None, is_gradient=False)
-        self._exchange.free_buffers()
+        super().reset()
+        self.passes.plans.note_update()
+        self.exchange.free_buffers()
 
     def reshard(self) -> None:
-        self._passes.reshard()
-        self._access.take_held_edits()
+        """Free the whole weights that a forward pass has left behind, and which an update would make stale."""
+        self.passes.reshard()
+        self.wait_for_fsdp()
 
-    def in_passes(self) -> dict[Tensor, Entry]:
-        return {each.gathered: each.entry for each in self._sharded}
+    def read(self, entry: Entry) -> Tensor:
+        return all_gather_whole(entry.parameter, self.exchange).detach()
 
-    def whole_copy(self, entry: Entry) -> Tensor:
-        return all_gather_whole(entry.parameter, self._exchange).detach()
+    def write(self, entry: Entry, whole: Tensor) -> None:
+        entry.set_unrounded(whole)
 
-    def _adopt(self, parameter: ShardedParameter, foreign_passes: ForeignPasses) -> None:
+    def wait_for_fsdp(self) -> None:
+        """Before shards are touched. FSDP's own streams read the weights', and write the gradients'."""
+        accelerator = self.exchange.accelerator
+        for stream in self._streams:
+            accelerator.order(stream, accelerator.stream())
+        if any(unit.is_offloaded for unit in self.units):
+            accelerator.synchronize()
+
+    def make_fsdp_wait(self) -> None:
+        """After shards were written in mid-pass. At the start of a pass, FSDP waits by itself."""
+        accelerator = self.exchange.accelerator
+        for stream in self._streams:
+            accelerator.order(accelerator.stream(), stream)
+
+    @torch.no_grad()
+    def reduce_late_gradients(self, where: str) -> None:
+        """Those that reached a parameter after FSDP had reduced its unit. Every rank calls this at `where`."""
+        late = [each.gathered.grad is not None for each in self.sharded.values()]
+        if not self.lockstep.meet(where, any(late)):
+            return
+        self.wait_for_fsdp()
+        for each, is_late in zip(self.sharded.values(), self.exchange.world.agree(late), strict=True):
+            if not is_late:
+                continue
+            if each.gathered.grad is None:
+                each.gathered.grad = torch.zeros_like(each.gathered)
+            mean, total = reduce_scatter_whole(each.gathered.grad, self.exchange), each.gradient()
+            assert total is not None
+            local_values(total).add_(mean[: len(each.values)].to(each.values.device))
+            each.gathered.grad, each.arrived = None, False
+
+    def _before_allocating(self) -> None:
+        self._streams.add(self.exchange.accelerator.stream())
+        if not self.exchange.accelerator.is_gpu:
+            self._trim_heap()
+
+    def _clear_grads(self) -> None:
+        for entry, parameter in self.sharded.items():
+            parameter.set_gradient(None)
+            for shard in entry.shards or ():
+                shard.grad = None
+
+    def _adopt(self, parameter: ShardedParameter) -> None:
         """Move over to FSDP's tensors what the user has attached to the original."""
         original, sharded, gathered = parameter.original, parameter.sharded, parameter.gathered
         # Plain values, on which an optimizer is far quicker than on a DTensor.
@@ -125,31 +139,15 @@ class FSDPReducer(Reducer):
         if original._post_accumulate_grad_hooks:
             sharded._post_accumulate_grad_hooks = original._post_accumulate_grad_hooks
             original._post_accumulate_grad_hooks = OrderedDict()
-        if parameter.values.dtype != self._exchange.dtype:
+        if parameter.values.dtype != self.exchange.dtype:
             self.hooks.before_accumulation(gathered, partial(self._refuse_without_master, parameter))
-        foreign_passes.watch(gathered)
         self.hooks.after_accumulation(gathered, partial(_note_arrival, parameter))
-        for form in (original, sharded):
-            self.hooks.before_accumulation(form, partial(self._pass_on, parameter))
-        guard(parameter, self._access)
 
     def _refuse_without_master(self, parameter: ShardedParameter, gradients: object) -> None:
-        self._lockstep.refuse(
+        self.lockstep.refuse(
             f"{parameter.entry.name} was frozen when the model was sharded, so with half_weights it has no fp32 "
             "master, and ZeRO stage 3 cannot add one. Use stage 2, or freeze it after initialize() or in after_step()."
         )
-
-    def _pass_on(self, parameter: ShardedParameter, gradients: tuple[Tensor | None]) -> tuple[None]:
-        """A custom autograd function takes a guarded parameter as it is, so its gradient arrives there."""
-        [gradient] = gradients
-        if isinstance(gradient, DTensor):
-            self._lockstep.refuse(
-                f"The loss depends on one rank's shard of {parameter.entry.name}. Use the parameter itself, without "
-                "to_local() or full_tensor()."
-            )
-        if gradient is not None:
-            parameter.gathered.backward(gradient.to(parameter.gathered.device))
-        return (None,)
 
 
 def _note_arrival(parameter: ShardedParameter, gathered: Tensor) -> None:

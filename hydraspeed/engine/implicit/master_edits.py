@@ -1,31 +1,39 @@
-"""Edits that are too small for a half weight reach its master, or are refused where there is none.
+"""Brings edits of a half weight to its master, and refuses those that are lost where there is none.
 
-In bf16, `weight.mul_(0.999)` changes no bit, so comparing values cannot find it. Between passes a half weight
-therefore has a class that sees each operation.
+Most are found by comparing values. But in bf16, `weight.mul_(0.999)` changes no bit. So between passes a half weight
+also has a class that sees each operation.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from hydraspeed.accelerator import Accelerator
 from hydraspeed.engine.implicit.watched import WatchedParameter, owners, plain, targets_of
-from hydraspeed.engine.model.half_weights import HALF_TYPES, take_edits
-from hydraspeed.engine.parameters import Entry, ParameterTable
+from hydraspeed.engine.model.half_weights import HALF_TYPES
+from hydraspeed.engine.model.hooks import Hooks, OfThisModel
+from hydraspeed.engine.parameters import Entry, ParameterTable, Shard
 from hydraspeed.errors import TrainingError
+from hydraspeed.private.torch import is_compiled, tree_map_only
 
 # Only so many training passes are watched, unless they turn out to edit. The checks at the start take some.
 _FIRST_PASSES = 16
 # One such edit, as when an adapter is merged, costs no more than the weight's own rounding. A series adds up.
 _MOST_LOST_EDITS = 7
+_LEAST_CHUNK, _MOST_CHUNKS = 1 << 18, 32
+_lost_edits: WeakKeyDictionary[Entry, int] = WeakKeyDictionary()
+# What a shard's half weight has there, while that lags behind an edit of both.
+lagging: WeakKeyDictionary[Shard, Tensor] = WeakKeyDictionary()
 
 
-class WideEdits:
-    def __init__(self, table: ParameterTable) -> None:
-        self._table = table
+class MasterEdits:
+    def __init__(self, table: ParameterTable, accelerator: Accelerator) -> None:
+        self._table, self._accelerator, self._hooks = table, accelerator, Hooks()
         self._weights: dict[Tensor, Entry] = {}
         self._is_on = self._passes_edit = False
         # Whether one rank edits for all, so that the others' masters are out of its reach.
@@ -36,8 +44,13 @@ class WideEdits:
         self._weights = {each: entry for each, entry in weights.items() if each.dtype in HALF_TYPES}
         owners.update(dict.fromkeys(map(id, self._weights), self))
         self._switch(True)
+        load = OfThisModel(partial(_load_masters, self._table))
+        for module in self._table.model.modules():
+            if not isinstance(module, torch.jit.ScriptModule) and list(module.parameters(recurse=False)):
+                self._hooks.keep(module.register_load_state_dict_pre_hook(load))
 
     def stop(self) -> None:
+        self._hooks.remove()
         self._switch(False)
         for weight in self._weights:
             owners.pop(id(weight), None)
@@ -80,7 +93,7 @@ class WideEdits:
 
     def are_ahead(self) -> bool:
         """Whether any of this rank's shards has an edit that its weight may not show."""
-        return any(shard.shown is not None for shard in self._table.shards())  # type: ignore[union-attr]
+        return any(shard in lagging for shard in self._table.shards())
 
     def widen(self, weight: Tensor) -> Tensor:
         """Unrounded where this rank has the master."""
@@ -89,9 +102,9 @@ class WideEdits:
         if not self._reaches_masters(entry):
             return wide.copy_(half)
         if entry.shards is None:
-            take_edits([entry.masters[0].tensor.data], [half])
+            sync_master_weights([entry.masters[0].tensor.data], [half], self._accelerator)
             return wide.copy_(entry.masters[0].tensor.data)
-        take_shard_edits(entry)
+        sync_shards(entry, self._accelerator)
         flat = half.flatten().float()
         for shard in entry.shards:
             flat[shard.start : shard.start + len(shard.weight)] = shard.weight
@@ -113,12 +126,14 @@ class WideEdits:
         for shard in entry.shards or ():
             own = slice(shard.start, shard.start + len(shard.weight))
             shard.weight.copy_(wide.reshape(-1)[own])
-            shard.shown = half.reshape(-1)[own].clone()
+            lagging[shard] = half.reshape(-1)[own].clone()
 
     def _reaches_masters(self, entry: Entry) -> bool:
-        if self._is_alone or not entry.has_half_weight:
-            return False
-        return entry.shards is not None or entry.parameter.shape == entry.masters[0].tensor.shape
+        return (
+            not self._is_alone
+            and entry.has_half_weight
+            and (entry.shards is not None or entry.has_whole_master)
+        )
 
     def _switch(self, on: bool) -> None:
         if on or self._is_on:
@@ -129,22 +144,72 @@ class WideEdits:
 
     def _is_compiled(self) -> bool:
         """It would be compiled once for each class."""
-        return any(
-            vars(each).get("_compiled_call_impl")
-            or "_orig_mod" in each._modules
-            or hasattr(vars(each).get("forward"), "_torchdynamo_orig_callable")
-            for each in self._table.model.modules()
-        )
+        return any(map(is_compiled, self._table.model.modules()))
 
 
 @torch.no_grad()
-def take_shard_edits(entry: Entry) -> None:
-    """As `take_edits`, for shards that may be ahead of their weight."""
+def sync_master_weights(
+    masters: Sequence[Tensor], weights: Sequence[Tensor], accelerator: Accelerator
+) -> None:
+    """Wherever a weight is not its master's rounding, it was edited. Through `.data` that leaves no other trace."""
+    if masters and accelerator.of(masters[0]).is_gpu:
+        _sync_unseen(masters, weights)
+        return
+    for master, weight in zip(masters, weights, strict=True):
+        pairs = [(master, weight := weight.cpu())]
+        if master.is_contiguous() and weight.is_contiguous():
+            chunks = accelerator.of(master).chunks(master.numel())
+            pairs = [(master.view(-1)[chunk], weight.view(-1)[chunk]) for chunk in chunks]
+        for full, half in pairs:
+            if not _same_bits(rounded := full.to(half.dtype), half):
+                full.copy_(torch.where(rounded == half, full, half))
+
+
+def _sync_unseen(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+    """Without asking the device for an answer. Small tensors go together and large ones in parts, to bound memory."""
+    length = max(_LEAST_CHUNK, sum(map(Tensor.numel, masters)) // _MOST_CHUNKS)
+    batches, filled = list[list[tuple[Tensor, Tensor]]]([[]]), 0
+    for master, weight in zip(masters, weights, strict=True):
+        master, weight = torch.atleast_1d(master, weight)
+        rows = max(1, length * len(master) // max(1, master.numel()))
+        for pair in zip(master.split(rows), weight.split(rows), strict=True):
+            if (filled := filled + pair[0].numel()) > length and batches[-1]:
+                batches, filled = [*batches, []], pair[0].numel()
+            batches[-1].append(pair)
+    for batch in batches:
+        parts = [part for part, _ in batch]
+        full, half = (torch.cat([each.reshape(-1) for each in side]) for side in zip(*batch, strict=True))
+        taken = torch.where(full.to(half.dtype) == half, full, half).split([each.numel() for each in parts])
+        torch._foreach_copy_(parts, [each.view(part.shape) for each, part in zip(taken, parts, strict=True)])
+
+
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    """Far quicker than comparing half values one by one."""
+    if first.dim() == 1 and second.is_contiguous() and not (len(first) % 4 or second.storage_offset() % 4):
+        return torch.equal(first.view(torch.int64), second.view(torch.int64))
+    return torch.equal(first, second)
+
+
+@torch.no_grad()
+def sync_shards(entry: Entry, accelerator: Accelerator) -> None:
+    """The same, for shards that may be ahead of their weight."""
     for shard in entry.shards or ():
         half = plain(entry.parameter).reshape(-1)[shard.start : shard.start + len(shard.weight)]
-        if shard.shown is not None:
-            half = torch.where(half == shard.shown, shard.weight.to(half), half)
-        take_edits([shard.weight], [half])
+        if shard in lagging:
+            half = torch.where(half == lagging[shard], shard.weight.to(half), half)
+        sync_master_weights([shard.weight], [half], accelerator)
+
+
+@torch.no_grad()
+def _load_masters(
+    table: ParameterTable, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
+) -> None:
+    """What `load_state_dict` is about to round reaches the masters whole."""
+    for name, parameter in module.named_parameters(recurse=False):
+        entry, values = table.get(parameter), state.get(prefix + name)
+        if entry and entry.has_half_weight and isinstance(values, Tensor) and values.shape == parameter.shape:
+            parameter.data_ptr()  # Waits for an update that is still under way.
+            entry.set_unrounded(values)
 
 
 def edit_copies(
@@ -168,8 +233,8 @@ def edit_copies(
 
 
 def _count_if_lost(entry: Entry, before: Tensor, wide: Tensor, half: Tensor) -> None:
-    entry.lost_edits += bool((wide - half).norm() > (wide - before).norm() / 2)
-    if entry.lost_edits > _MOST_LOST_EDITS:
+    _lost_edits[entry] = _lost_edits.get(entry, 0) + bool((wide - half).norm() > (wide - before).norm() / 2)
+    if _lost_edits[entry] > _MOST_LOST_EDITS:
         raise TrainingError(
             f"{entry.name} is edited again and again by less than its half type can hold, so the edits are lost. "
             "They reach an fp32 master only if the weight was not frozen at the start, and if all ranks make them, "

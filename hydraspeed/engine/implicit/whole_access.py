@@ -1,41 +1,41 @@
 """Reads and writes the whole of a sharded weight or gradient, for code that runs outside its block's passes."""
 
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from hydraspeed.comm.exchange import Exchange
-from hydraspeed.engine.optim.loss_scale import LossScale
-from hydraspeed.engine.parallel.fsdp.collectives import all_gather_whole, reduce_scatter_whole
-from hydraspeed.engine.parallel.fsdp.lockstep import Lockstep
-from hydraspeed.engine.parallel.fsdp.unit import ShardedParameter, Unit, local_values
+from hydraspeed.engine.optim.scaling import LossScale
+from hydraspeed.engine.parallel.fsdp.collectives import all_gather_whole
+from hydraspeed.engine.parallel.fsdp.strategy import FullySharded
+from hydraspeed.engine.parallel.fsdp.unit import ShardedParameter
+from hydraspeed.private.torch import local_values
 
 # How long a rank waits for the others, when a script uses a parameter between passes.
 PATIENCE_S = 15.0
 
 
 class WholeAccess:
-    def __init__(
-        self,
-        units: Sequence[Unit],
-        lockstep: Lockstep,
-        exchange: Exchange,
-        loss_scale: LossScale,
-    ) -> None:
-        self.lockstep, self.device, self.clock = lockstep, exchange.device, exchange.clock
-        self.in_pass = False
-        self._units = {parameter: unit for unit in units for parameter in unit.parameters}
-        self._parameters = list(self._units)
-        self._exchange = exchange
-        self._loss_scale = loss_scale
+    def __init__(self, fsdp: FullySharded, loss_scale: LossScale) -> None:
+        self._fsdp, self._exchange, self._loss_scale = fsdp, fsdp.exchange, loss_scale
+        self.lockstep, self.device = fsdp.lockstep, fsdp.exchange.device
+        self._units = {parameter: unit for unit in fsdp.units for parameter in unit.parameters}
+        # A plain copy of the whole, which stands for a parameter while the script holds it gathered.
+        self.held: dict[ShardedParameter, Tensor] = {}
+        # What `detach()` and `.data` have handed out.
+        self.aliases: defaultdict[ShardedParameter, WeakIdKeyDictionary] = defaultdict(WeakIdKeyDictionary)
         # Changes to a parameter's weight or gradient, and under None to those of all parameters.
         self._changes: Counter[tuple[ShardedParameter | None, bool]] = Counter()
         # For each `holding` that is open: its parameters, its editor, and those found edited so far.
         self._holdings: list[tuple[list[ShardedParameter], int, list[ShardedParameter]]] = []
+
+    @property
+    def in_pass(self) -> bool:
+        return self._fsdp.passes.in_pass
 
     def version(self, parameter: ShardedParameter, is_gradient: bool) -> int:
         return self._changes[parameter, is_gradient] + self._changes[None, is_gradient]
@@ -48,15 +48,16 @@ class WholeAccess:
     @torch.no_grad()
     def read(self, parameter: ShardedParameter, dtensor: Tensor, is_gradient: bool) -> Tensor:
         """The whole of one of the parameter's DTensors, as a copy. A gradient comes without the loss scale."""
-        if dtensor is parameter.sharded and parameter.held is not None:
-            return parameter.held.clone()
+        if dtensor is parameter.sharded and parameter in self.held:
+            return self.held[parameter].clone()
         if dtensor is parameter.sharded and parameter.is_gathered and not parameter.is_rounded:
             return parameter.memory.clone()
         where = self._wait_for_all(parameter, is_gradient)
         if is_gradient and not self.in_pass:
-            self.reduce_late_gradients(where)
+            self._fsdp.reduce_late_gradients(where)
         else:
             self.lockstep.meet(where)
+        self._fsdp.wait_for_fsdp()
         # Detached, since autograd forbids edits of a view that was made under no_grad.
         whole = all_gather_whole(dtensor, self._exchange).detach()
         return whole.div_(self._loss_scale.value) if is_gradient else whole
@@ -74,6 +75,7 @@ class WholeAccess:
         local_values(dtensor).copy_(own * self._loss_scale.value if is_gradient else own)
         if dtensor is parameter.sharded and parameter.is_gathered:
             parameter.memory.copy_(whole)
+        self._fsdp.make_fsdp_wait()
 
     @contextmanager
     def holding(
@@ -83,9 +85,9 @@ class WholeAccess:
 
         Every rank calls this.
         """
-        own = [each for each in dict.fromkeys(parameters) if each.held is None]
+        own = [each for each in dict.fromkeys(parameters) if each not in self.held]
         # Until the outer one ends, each rank has its own copy.
-        outer = [each for each in dict.fromkeys(parameters) if each.held is not None]
+        outer = [each for each in dict.fromkeys(parameters) if each in self.held]
         names = zlib.crc32(repr([each.entry.name for each in parameters]).encode())
         self.lockstep.meet(
             f"a gathering of {parameters[0].entry.name} and others ({names:x}) for rank {editor}"
@@ -95,13 +97,13 @@ class WholeAccess:
         try:
             with torch.inference_mode(False), torch.no_grad():
                 for each in own:
-                    each.held = all_gather_whole(each.sharded, self._exchange).detach().clone()
+                    self.held[each] = self._fsdp.read(each.entry).clone()
             yield edited
             self._take_edits(*self._holdings[-1])
         finally:
             self._holdings.pop()
             for each in own:
-                each.held = None
+                self.held.pop(each, None)
 
     def take_held_edits(self) -> None:
         """Before anything reads the shards. Every rank calls this."""
@@ -120,7 +122,7 @@ class WholeAccess:
         self, parameters: list[ShardedParameter], editor: int, edited: list[ShardedParameter]
     ) -> None:
         self.lockstep.meet(f"the edits of the gathered {parameters[0].entry.name}")
-        held = [each.held for each in parameters if each.held is not None]
+        held = [self.held[each] for each in parameters]
         self._exchange.world.broadcast(held, editor)
         differs = [
             not torch.equal(
@@ -134,41 +136,11 @@ class WholeAccess:
                 self.note_change(each, is_gradient=False)
                 edited.append(each)
 
-    def sharded_gradient(self, parameter: ShardedParameter) -> Tensor | None:
-        with torch._C.DisableTorchFunctionSubclass():
-            if parameter.sharded.grad is None and parameter.gathered.grad is not None:
-                parameter.sharded.grad = torch.zeros_like(parameter.sharded)
-            return parameter.sharded.grad
-
     def set_gradient(self, parameter: ShardedParameter, whole: Tensor | None) -> None:
-        """It counts as this rank's own, and is averaged like any other."""
-        with torch._C.DisableTorchFunctionSubclass():
-            parameter.sharded.grad = None
-        scale = self._loss_scale.value
-        parameter.gathered.grad = (
-            None if whole is None else (whole.detach().to(self.device) * scale).to(parameter.memory.dtype)
-        )
-        parameter.used = parameter.arrived = whole is not None
+        if whole is not None:
+            whole = (whole.detach().to(self.device) * self._loss_scale.value).to(parameter.memory.dtype)
+        parameter.set_gradient(whole)
         self.note_change(parameter, is_gradient=True)
-
-    @torch.no_grad()
-    def reduce_late_gradients(self, where: str) -> None:
-        """Those that reached a parameter after FSDP had reduced its unit. Every rank calls this at `where`."""
-        late = [each.gathered.grad is not None for each in self._parameters]
-        if not self.lockstep.meet(where, any(late)):
-            return
-        for each, is_late in zip(self._parameters, self._exchange.world.max(late), strict=True):
-            if not is_late:
-                continue
-            if each.gathered.grad is None:
-                each.gathered.grad = torch.zeros_like(each.gathered)
-            mean, total = (
-                reduce_scatter_whole(each.gathered.grad, self._exchange),
-                self.sharded_gradient(each),
-            )
-            assert total is not None
-            local_values(total).add_(mean[: len(each.values)].to(each.values.device))
-            each.gathered.grad, each.arrived = None, False
 
     def _wait_for_all(self, parameter: ShardedParameter, is_gradient: bool) -> str:
         """In a pass the others are sure to meet us. Between passes they may be waiting in the script's own barrier."""
