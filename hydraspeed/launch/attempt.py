@@ -42,7 +42,7 @@ class Attempt:
         self._hung_flag = f"{name}/hung"
         self._hang_watch = HangWatch(self._heartbeats, node, name, timeout_s)
         self._kernel_kills = _kernel_kills()
-        work = job, node.needs_gpu, secrets.notes
+        work = job, node.needs_gpu, timeout_s, secrets.notes
         (node_folder / "job").write_bytes(pickle.dumps(job.folder) + pickle.dumps(work))
 
     def run(self, server: ForkServer) -> Outcome:

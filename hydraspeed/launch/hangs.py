@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import psutil
 
-from hydraspeed.launch.heartbeat import Heartbeat
+from hydraspeed.launch.heartbeat import Activity, Heartbeat, Signs
 from hydraspeed.launch.job import log_path
 from hydraspeed.launch.node import Node
 from hydraspeed.launch.outcome import Outcome, first_cause
 from hydraspeed.launch.signals import DUMP_STACKS
-from hydraspeed.launch.stacks import describe_line, is_waiting, working_stack
+from hydraspeed.launch.stacks import describe_line, stack_of
 
 _POLL_S = 0.5
 # The threads of an idle rank take about 1% of a core.
@@ -29,6 +29,7 @@ _DUMP_S = 0.7
 class _Use(NamedTuple):
     cpu_s: float = 0.0
     io_bytes: int = 0
+    memory: int = 0
 
 
 class HangWatch:
@@ -71,14 +72,19 @@ class HangWatch:
             return True
         if not (heartbeat.is_lenient or stopping):
             return False
-        cpu_s = io_bytes = 0.0
+        # Without a fresh sample, something holds Python's lock, which no collective does.
+        is_locked = signs.sampled_at < self._polled_at
+        cpu_s, moves_data = 0.0, False
         for pid, use in _use_of_tree(process).items():
             before, self._use[pid] = self._use.get(pid, _Use()), use
-            cpu_s, io_bytes = cpu_s + use.cpu_s - before.cpu_s, io_bytes + use.io_bytes - before.io_bytes
-        # Without a fresh sample, something holds Python's lock, which no collective does.
-        if signs.worked_at < self._polled_at <= signs.sampled_at:
+            moves_data |= use.io_bytes > before.io_bytes
+            # The device cannot be asked then. Unlike a wait for it, work takes or frees memory.
+            may_spin = is_locked and signs.has_accelerator and pid == process.pid
+            if not may_spin or use.memory != before.memory:
+                cpu_s += use.cpu_s - before.cpu_s
+        if not is_locked and signs.worked_at < self._polled_at:
             return False
-        busy = io_bytes > 0 or cpu_s > _BUSY_SHARE * (now - self._polled_at)
+        busy = moves_data or cpu_s > _BUSY_SHARE * (now - self._polled_at)
         return busy or (stopping and _waits_for_the_disk(process))
 
 
@@ -89,7 +95,7 @@ def _use_of_tree(process: psutil.Process) -> dict[int, _Use]:
         for each in (process, *process.children(recursive=True)):
             with suppress(psutil.Error):
                 if not each.name().startswith("wandb"):
-                    found[each.pid] = _Use(sum(each.cpu_times()[:4]), _io_bytes(each))
+                    found[each.pid] = _Use(sum(each.cpu_times()[:4]), _io_bytes(each), each.memory_info().rss)
     return found
 
 
@@ -111,9 +117,9 @@ def _waits_for_the_disk(process: psutil.Process) -> bool:
 def diagnose(ranks: Mapping[int, tuple[Heartbeat, psutil.Process]], folder: Path, waited_s: float) -> Outcome:
     """Names the one of these ranks that is furthest behind. Every thread's stack goes to its rank's log."""
     suspended, offsets = set(), dict.fromkeys(ranks, 0)
-    places = {
-        rank: (each.signs.step, each.signs.beats, each.signs.doing) for rank, (each, _) in ranks.items()
-    }
+    # As they are now, before a suspended rank moves on.
+    places = {rank: Signs.from_buffer_copy(heartbeat.signs) for rank, (heartbeat, _) in ranks.items()}
+    began = time.monotonic()
     for rank, (_, process) in ranks.items():
         with suppress(OSError):
             offsets[rank] = log_path(folder, rank).stat().st_size
@@ -126,16 +132,18 @@ def diagnose(ranks: Mapping[int, tuple[Heartbeat, psutil.Process]], folder: Path
             ranks[rank][1].send_signal(signal.SIGCONT)
     time.sleep(_DUMP_S)
     outcomes = [Outcome("lost", "Ended, because another rank had hung")]
-    for rank, (step, beats, doing) in places.items():
-        stack = working_stack(_log_from(log_path(folder, rank), offsets[rank]))
+    for rank, signs in places.items():
+        stack = stack_of(signs.thread, _log_from(log_path(folder, rank), offsets[rank]))
+        is_locked = ranks[rank][0].signs.sampled_at < began
+        activity = Activity.IN_USER_CODE if is_locked else signs.activity
         state = "was suspended, as by SIGSTOP," if rank in suspended else "is"
         message = (
             f"The ranks hung, with no progress for {waited_s:g} s: rank {rank} on {socket.gethostname()} is "
-            f"behind. It {state} {doing.decode() or 'starting'}"
-            + ("" if step else ", before step 1")
+            f"behind. It {state} {signs.doing.decode() or 'starting'}"
+            + ("" if signs.step else ", before step 1")
             + (f", at {describe_line(stack)}" if stack else "")
         )
-        order = [rank not in suspended, is_waiting(stack), step, beats, rank]
+        order = [rank not in suspended, int(activity), signs.step, signs.beats, rank]
         outcomes.append(Outcome("hung", message, rank, precedence=order))
     return first_cause(outcomes)
 

@@ -5,10 +5,20 @@ import math
 import mmap
 import time
 from dataclasses import asdict
+from enum import IntEnum
 from pathlib import Path
 
 from hydraspeed.files import read_json, write_json
 from hydraspeed.launch.outcome import Outcome
+
+
+class Activity(IntEnum):
+    """In a hang, the rank with the lowest is the likeliest cause."""
+
+    IN_USER_CODE = 0
+    IN_HYDRASPEED = 1
+    # In a collective, or with a device that does not finish what it was given.
+    WAITING = 2
 
 
 class Signs(ctypes.Structure):
@@ -20,13 +30,17 @@ class Signs(ctypes.Structure):
         ("doing", ctypes.c_char * 96),
         # How long the ranks may go without progress, if not launch.timeout_s.
         ("allowed_s", ctypes.c_double),
-        # From then on only a beat is progress. Before, so is computing or I/O outside a collective.
+        # From then on only a beat is progress. Before, so is computing or I/O by a rank that is not waiting.
         ("strict_from", ctypes.c_double),
         ("compiling", ctypes.c_bool),
         ("excused_until", ctypes.c_double),
-        # When the rank's stack was last looked at, and when it was last outside a collective.
+        # When the sampler last ran, and when it last found the rank not waiting.
         ("sampled_at", ctypes.c_double),
         ("worked_at", ctypes.c_double),
+        ("activity", ctypes.c_int8),
+        # The thread that the sampler has looked at, if any.
+        ("thread", ctypes.c_uint64),
+        ("has_accelerator", ctypes.c_bool),
         # Whether the rank has work to save, and will act on a stop signal. If not, it can just be killed.
         ("stops_by_itself", ctypes.c_bool),
     )

@@ -26,8 +26,8 @@ from hydraspeed.launch.heartbeat import Heartbeat
 from hydraspeed.launch.job import log_path
 from hydraspeed.launch.outcome import Outcome
 from hydraspeed.launch.run_job import run_job
+from hydraspeed.launch.sampler import Sampler
 from hydraspeed.launch.signals import DUMP_STACKS, StopRequest
-from hydraspeed.launch.stacks import start_sampling
 
 
 class _LogFile(io.FileIO):
@@ -95,13 +95,13 @@ def _run(node_folder: Path, rank: int, heartbeat: Heartbeat, stop: StopRequest) 
         sys.stderr.write(while_importing)
         faulthandler.enable()
         faulthandler.register(DUMP_STACKS)
-        job, needs_gpu, notes = pickle.load(file)
+        job, needs_gpu, timeout_s, notes = pickle.load(file)
     secrets.adopt(notes)
     # Each tensor from a loader's worker holds a file open, and a step may have thousands.
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
-    start_sampling(heartbeat, stop)
+    sampler = Sampler(heartbeat, timeout_s)
     if needs_gpu and not torch.cuda.is_available():
         message = (
             f"This rank was granted a GPU, but PyTorch {torch.__version__} cannot see one. Check the driver and "
@@ -113,4 +113,5 @@ def _run(node_folder: Path, rank: int, heartbeat: Heartbeat, stop: StopRequest) 
     patience = timedelta(days=7)
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=patience)
     world = init_world(patience, dist.PrefixStore(os.environ["TORCHELASTIC_RUN_ID"] + "/ranks", store))
+    sampler.watch(world.device)
     return run_job(job, world, heartbeat, stop)

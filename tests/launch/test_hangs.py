@@ -6,18 +6,19 @@ import re
 import signal
 import socket
 import sys
-import time
 
 import psutil
 import pytest
 
+from hydraspeed.disk import wait_until
 from hydraspeed.launch import hangs
 from hydraspeed.launch.heartbeat import Heartbeat
 from hydraspeed.launch.job import log_path
 from hydraspeed.launch.node import Node, NodeLost, serve_store
 from hydraspeed.launch.signals import DUMP_STACKS
-from hydraspeed.launch.stacks import describe_line, working_stack
-from tests.commands import TOY, Process, run, summary, wait_for
+from hydraspeed.launch.stacks import describe_line, stack_of
+from tests.commands import ROOT, TOY, Process, run, summary, wait_for
+from tests.covering import in_full
 
 RUN = [*TOY, "task._target_=tests.stalling.Stalling", "batch.size=8", "trainer.steps=6", "launch.timeout_s=3"]
 
@@ -70,6 +71,16 @@ def test_at_stage_3_the_others_wait_in_a_gather_and_are_not_named(tmp_path):
     assert [rank for rank, _ in hang_messages(outcome.output)] == ["1"]
 
 
+@pytest.mark.slow
+def test_ranks_that_spin_in_a_read_of_their_device_have_hung_and_are_not_named(tmp_path):
+    words = [*stalling(tmp_path, validation="sleep", save="sleep"), "+task.peers=stuck_device"]
+    outcome = run(*words, "+task.stall_s=20", "launch.max_restarts=1")
+    assert [(rank, text.partition(",")[0]) for rank, text in hang_messages(outcome.output)] == [
+        ("1", "is validating after step 6"),
+        ("1", "is saving after step 6"),
+    ]
+
+
 @pytest.mark.full
 @pytest.mark.slow
 def test_a_rank_that_never_connects_is_named(tmp_path):
@@ -94,7 +105,8 @@ def test_slow_work_is_no_hang_but_a_loop_in_a_step_is(tmp_path):
     stalls = {
         "data": "child",
         "first_step": "compute",
-        "validation": "compute",
+        "broadcast": "one_long_call",
+        "validation": "slow_device",
         "save": "read",
         "step": "compute",
     }
@@ -120,20 +132,40 @@ def test_sigterm_ends_a_save_that_hangs_long_before_the_timeout(tmp_path):
     assert summary(tmp_path / "run")["status"] == "stopped"
 
 
-@pytest.mark.parametrize("waiting", [True, False])
-def test_spinning_inside_a_collective_is_no_progress(tmp_path, waiting):
-    """As under NCCL. This process plays the rank."""
+A_RANK = """
+import ctypes, itertools, pathlib, sys, torch
+from hydraspeed.launch.heartbeat import Heartbeat
+from hydraspeed.launch.sampler import Sampler
+from tests.stalling import Device
+
+heartbeat, device = Heartbeat(pathlib.Path(sys.argv[1]), 0), Device()
+Sampler(heartbeat, 1).watch(torch.device("cpu"))
+heartbeat.signs.has_accelerator = True
+device.queue(60)
+heartbeat.begin("spinning")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("code", "hangs_there"),
+    [
+        # As NCCL does while it connects, when the device has nothing to do.
+        ("exec('while True: pass', {'__name__': 'torch.distributed.distributed_c10d'})", True),
+        *in_full(("exec('while True: pass', {'__name__': 'torch.distributed.checkpoint.planner'})", False)),
+        # Neither of these lets go of Python's lock.
+        ("device.synchronize(library=ctypes.PyDLL)", True),
+        *in_full(("list(map(sum, itertools.repeat(range(1000))))", False)),
+    ],
+)
+def test_a_busy_core_is_progress_only_if_the_rank_is_not_waiting(tmp_path, code, hangs_there):
     heartbeat, node = Heartbeat(tmp_path, 0), Node(0, ["here"], 1, False, serve_store(alone=True))
-    watch, end, ran_out = (
-        hangs.HangWatch([heartbeat], node, "attempt", timeout_s=0.7),
-        time.monotonic() + 2,
-        False,
-    )
-    while time.monotonic() < end and not ran_out:
-        heartbeat.signs.sampled_at = time.monotonic()
-        heartbeat.signs.worked_at = 0 if waiting else time.monotonic()
-        ran_out = watch.has_run_out({0: psutil.Process()}, stopping=False)
-    assert ran_out == waiting
+    watch = hangs.HangWatch([heartbeat], node, "attempt", timeout_s=1.2)
+    with Process("-c", A_RANK + code, tmp_path, program=[sys.executable], cwd=ROOT) as rank:
+        wait_for(lambda: heartbeat.signs.beats)
+        ran_out = wait_until(lambda: watch.has_run_out({0: rank.process}, False), 30 if hangs_there else 4)
+        rank.process.kill()
+    assert ran_out == hangs_there
 
 
 def test_the_heartbeats_own_page_going_to_disk_is_no_progress(tmp_path):
@@ -182,5 +214,5 @@ def test_a_suspended_rank_is_shown_where_it_stood_whichever_thread_wakes_first(t
         hangs.diagnose(ranks, tmp_path, 3)
         logs = [log_path(tmp_path, rank) for rank in ranks]
         wait_for(lambda: all("<module>" in log.read_text() for log in logs))
-    lines = {describe_line(working_stack(log.read_text())) for log in logs}
+    lines = {describe_line(stack_of(0, log.read_text())) for log in logs}
     assert lines == {f"{script}:6 in <module>: `os.kill(os.getpid(), signal.SIGSTOP)`"}
