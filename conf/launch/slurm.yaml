@@ -9,7 +9,7 @@ account: null  # the account that is charged
 qos: null  # the quality of service
 constraint: null  # features that the nodes must have
 time_min: 60  # the job's time limit; a run that needs longer saves and is requeued
-signal_delay_s: null  # how long before the limit the run starts to save; null: 120, or a third of a short job
+signal_delay_s: null  # how long before the limit the run starts to save; null: as long as its measured steps and saves need
 setup: []  # shell lines that run before the ranks start, such as "module load cuda"
 sbatch: {}  # any other sbatch option by its long name, such as {exclusive: true, mail-type: FAIL}
 wait: true  # follow the job to its end; false: return once it is queued

@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from hydraspeed.launch.heartbeat import Heartbeat
 from hydraspeed.launch.job import Job
 from hydraspeed.launch.node import ANSWER_S, Node, NodeLost
 from hydraspeed.launch.outcome import Outcome, first_cause
-from hydraspeed.launch.signals import StopRequest
+from hydraspeed.launch.signals import TIME_LIMIT, StopRequest
 
 _POLL_S = 0.02
 # After a failure, the other ranks get this long to fail by themselves and close their W&B run.
@@ -45,7 +46,8 @@ class Attempt:
         work = job, node.needs_gpu, timeout_s, secrets.notes
         (node_folder / "job").write_bytes(pickle.dumps(job.folder) + pickle.dumps(work))
 
-    def run(self, server: ForkServer) -> Outcome:
+    def run(self, server: ForkServer, requeue: Callable[[], None]) -> Outcome:
+        """`requeue` is called as soon as the ranks have saved for the time limit."""
         if self._stop.signal:
             self._node.raise_flag(self._failed_flag)
             return Outcome("stopped", signal=self._stop.signal)
@@ -54,13 +56,15 @@ class Attempt:
                 variables, threads = self._variables(local_rank), _threads_for(self._node.ranks)
                 pid = server.fork(partial(_be_a_rank, self._node_folder, Path.cwd(), variables, threads))
                 self._processes.append(psutil.Process(pid))
-            self._watch()
+            self._watch(requeue)
         finally:
             self._end(server)
         if len(self._exit_codes) < self._node.ranks:
             raise NodeLost(
                 f"The ranks on {self._node.name} could not be ended: one waits for a device, a disk or another node"
             )
+        if signal_saved_for := self._heartbeats[0].signs.saved_for:
+            return Outcome("stopped", signal=signal_saved_for)  # However they have ended since.
         outcome = self._explain()
         if outcome.status == "failed" or self._killed:
             self._node.raise_flag(self._failed_flag)
@@ -84,7 +88,7 @@ class Attempt:
         }
         return {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **os.environ, **{k: str(v) for k, v in place.items()}}
 
-    def _watch(self) -> None:
+    def _watch(self, requeue: Callable[[], None]) -> None:
         """Returns when the ranks have ended, or have to be killed."""
         kill_at, forwarded = None, 0
         while live := self._live():
@@ -92,6 +96,8 @@ class Attempt:
             for local_rank in range(self._node.ranks):
                 if local_rank not in live:
                     self._kill(local_rank)
+            if self._heartbeats[0].signs.saved_for == TIME_LIMIT:
+                requeue()
             if self._stop.signal:
                 if self._stop.interrupts > 1 or not all(
                     heartbeat.signs.stops_by_itself for heartbeat in self._heartbeats

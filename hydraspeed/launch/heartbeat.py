@@ -43,6 +43,8 @@ class Signs(ctypes.Structure):
         ("has_accelerator", ctypes.c_bool),
         # Whether the rank has work to save, and will act on a stop signal. If not, it can just be killed.
         ("stops_by_itself", ctypes.c_bool),
+        # The signal that the ranks have stopped for, once all of their work is on disk.
+        ("saved_for", ctypes.c_int32),
     )
 
 

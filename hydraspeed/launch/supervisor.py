@@ -3,6 +3,7 @@
 import tempfile
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
@@ -15,14 +16,21 @@ from hydraspeed.launch.fork_server import ForkServer, ServerLost, server_for
 from hydraspeed.launch.job import Job
 from hydraspeed.launch.node import Node, NodeLost
 from hydraspeed.launch.outcome import Outcome, first_cause
-from hydraspeed.launch.signals import StopRequest
+from hydraspeed.launch.signals import TIME_LIMIT, StopRequest
 from hydraspeed.tracking.events import Events
 
 # What a node may need to import torch, and to see the first node's address.
 STARTING_S = LATE_FILE_S + 60
 
 
-def supervise(job: Job, launch: LaunchSettings, node: Node, stop: StopRequest) -> Outcome:
+def supervise(
+    job: Job,
+    launch: LaunchSettings,
+    node: Node,
+    stop: StopRequest,
+    requeue: Callable[[], None] = lambda: None,
+) -> Outcome:
+    """At the time limit, `requeue` is called, perhaps often, before anything that is slow and can be lost."""
     for attempt in count():
         try:
             server = _ready_server(launch, stop)
@@ -30,7 +38,7 @@ def supervise(job: Job, launch: LaunchSettings, node: Node, stop: StopRequest) -
             within_s = launch.timeout_s + STARTING_S
             name = node.gather(f"attempt/{attempt}", uuid.uuid4().hex, within_s, lambda: stop.signal)[0]
             with tempfile.TemporaryDirectory(prefix="hydraspeed-") as node_folder, environment(launch.env):
-                own = Attempt(job, node, name, Path(node_folder), stop, launch.timeout_s).run(server)
+                own = Attempt(job, node, name, Path(node_folder), stop, launch.timeout_s).run(server, requeue)
         except ServerLost as error:
             raise NodeLost(f"The ranks on {node.name} could not be started: {error}") from None
         reports = node.gather(f"{name}/outcome", [asdict(own), stop.signal])
@@ -43,6 +51,8 @@ def supervise(job: Job, launch: LaunchSettings, node: Node, stop: StopRequest) -
             break
     if stopping and outcome.kind == "hung":
         outcome = Outcome("stopped", signal=stop.signal or max(signal for _, signal in reports))
+    if outcome.kind == "stopped" and outcome.signal == TIME_LIMIT:
+        requeue()
     if node.index == 0:
         job.conclude(outcome)
     node.leave()

@@ -13,11 +13,15 @@ from hydraspeed.engine.checkpoint.shared_folder import require_shared
 from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import CheckpointError, ConfigError
 from hydraspeed.launch.rank import Rank
+from hydraspeed.launch.slurm.time_limit import TimeLimit
 from hydraspeed.train.rebuilt import Unchanged
 from hydraspeed.train.saved import newest_whole, saved_steps
 from hydraspeed.train.state import TrainerState
 from hydraspeed.train.trainable_state import TrainableState
 from hydraspeed.train.workload import Workload
+
+# In fp32, with Adam's two moments.
+_BYTES_OF_A_TRAINED_WEIGHT = 12
 
 
 def _tag(step: int) -> str:
@@ -35,7 +39,9 @@ class Checkpoints:
         self._unchanged = Unchanged(engine, frozen, settings)
         self._engine = engine
         self._rank = rank
-        self._pending = False
+        self.time_limit = TimeLimit(settings.launch, self._run, rank, self._rough_bytes())
+        # When the save began that is still to be settled.
+        self._pending_since: float | None = None
         # The step whose checkpoint is kept as the best; and the one that follows it once its save is whole.
         self.best_step: int | None = None
         self._next_best_step: int | None = None
@@ -66,13 +72,13 @@ class Checkpoints:
         """In the background. Its failure does not fail the run: a full disk may yet clear."""
         self._rank.heartbeat.begin(f"saving after step {self._engine.steps}")
         self._settle()
+        self._pending_since = time.monotonic()
         self._next_best_step = self._engine.steps if is_best else self.best_step
         state = replace(state, best_checkpoint=self._next_best_step, switches=self._switches.changes())
         state.rebuilt = dict(self._unchanged.left_out())
         skipped = self._omits_all_frozen or state.rebuilt
         folder = self._run / "checkpoints" / _tag(self._engine.steps)
         self._checkpointer.start_save(folder, {}, skip_frozen=skipped, trainer_state=vars(state))
-        self._pending = True
 
     def save_last(self, state: TrainerState, is_best: bool) -> None:
         deadline = None
@@ -85,7 +91,7 @@ class Checkpoints:
                 no_room = re.search("No space left|quota", str(error))
                 if not self._rank.world.broadcast_object(bool(no_room) and time.monotonic() < deadline):
                     raise
-                self._pending, self._next_best_step = False, self.best_step
+                self._pending_since, self._next_best_step = None, self.best_step
                 time.sleep(1)
             else:
                 return self._settle()
@@ -94,8 +100,15 @@ class Checkpoints:
         self.best_step = self._next_best_step = step
 
     def poll(self) -> None:
-        if self._pending and not self._checkpointer.is_saving:
+        if self._pending_since is not None and not self._checkpointer.is_saving:
             self._settle()
+
+    def _rough_bytes(self) -> int:
+        return sum(
+            each.numel() * (_BYTES_OF_A_TRAINED_WEIGHT if each.requires_grad else each.element_size())
+            for each in self._engine.model.parameters()
+            if each.requires_grad or not self._omits_all_frozen
+        )
 
     def _load(self, folder: Path) -> TrainerState:
         checkpoint = Checkpoint(folder, self._rank.world)
@@ -108,7 +121,7 @@ class Checkpoints:
         return state
 
     def _settle(self) -> None:
-        self._pending = False
+        began, self._pending_since = self._pending_since, None
         try:
             self._checkpointer.wait()
         except CheckpointError as error:
@@ -117,6 +130,8 @@ class Checkpoints:
         else:
             self.best_step = self._next_best_step
             self._prune()
+            if began is not None:
+                self.time_limit.record_save(time.monotonic() - began)
 
     def _prune(self) -> None:
         if self._keep is not None and self._rank.world.rank == 0:

@@ -85,6 +85,8 @@ class Training:
             signal = 0 if self._is_done else rank.agreed_signal()
             if rank.world.rank == 0:
                 self._write_summary()
+                # Before W&B is finished, which can take longer than the job has left.
+                rank.heartbeat.signs.saved_for = signal
             if self._is_done:
                 self._show_a_sample("Sample")
             rank.heartbeat.excuse(FINISH_TIMEOUT_S)
@@ -195,6 +197,7 @@ class Training:
             for step in steps:
                 validated = step == steps[-1] or _is_due(step, trainer.eval_every)
                 logged = validated or step == self._first_step or _is_due(step, trainer.log_every)
+                checkpoints.time_limit.before_step()
                 rank.heartbeat.signs.step = step
                 # A first step may build kernels in ways that torch does not announce.
                 lenient_for_s = _FIRST_STEP_TIMEOUTS * settings.launch.timeout_s if step == steps[0] else 0

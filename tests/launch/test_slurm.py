@@ -25,6 +25,7 @@ from tests.covering import in_full
 from tests.experiments import Classifier, oracle
 from tests.launch.clusters import ONE_NODE, RUN, TWO_NODES, job_id, slurm, slurm_cluster, state
 from tests.launch.failing import FAILURES, assert_ends_with_the_error
+from tests.tracking.wandb_files import wandb_runs
 from tests.train.test_experiment import assert_predictions
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
@@ -96,13 +97,35 @@ def test_a_sweep_runs_in_one_allocation_though_a_trial_kills_its_ranks(tmp_path)
 
 
 def test_the_time_limit_saves_and_requeues(tmp_path, unbroken):
-    with Process(*LONG, *TWO_NODES, "checkpoint.every=null", f"output_dir={tmp_path}") as command:
+    words = [*LONG, *TWO_NODES, "checkpoint.every=null", "wandb.mode=offline"]
+    with Process(*words, f"output_dir={tmp_path}") as command:
         wait_for(lambda: len(metrics(tmp_path)) > 5)
         slurm("scancel", "--signal=USR2", job_id(tmp_path))
         release(tmp_path)
         outcome = command.finish().ok()
+    assert [row["step"] for run in wandb_runs(tmp_path) for row in run.history] == list(range(1, 121))
     assert "Resuming after step" in outcome.output
     assert outcome.output.count("is queued") == 1
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_slow_save_brings_the_stop_forward_and_the_requeue_does_not_wait_for_wandb(tmp_path, unbroken):
+    """SLURM's own signal would come after 58 minutes."""
+    slow = [
+        "task._target_=tests.launch.slow_endings.SlowEndings",
+        "wandb.mode=offline",
+        "checkpoint.every=10",
+    ]
+    with Process(*LONG, *TWO_NODES, *slow, f"output_dir={tmp_path}") as command:
+        wait_for(lambda: metrics(tmp_path))
+        release(tmp_path)
+        stopped = summary(tmp_path)
+        assert stopped["status"] == "stopped" and 10 < stopped["steps"] < 120
+        assert (tmp_path / "checkpoints" / "latest").read_text() == f"step-{stopped['steps']:08d}"
+        output = command.finish().ok().output
+    assert f"Resuming after step {stopped['steps']}" in output
+    assert "W&B has not finished" not in output
+    assert output.count("is queued") == 1
     assert_same_run(tmp_path, unbroken)
 
 

@@ -1,5 +1,6 @@
 """SLURM's own programs, run as from a clean shell."""
 
+import math
 import os
 import re
 import subprocess
@@ -61,6 +62,17 @@ def states_in(array_id: str) -> States:
     listed = {job_id: State(name, "" if reason == "None" else reason) for job_id, name, reason in rows}
     # Jobs of an array that were cancelled while they waited share one row.
     return States(listed, next((state for job_id, state in listed.items() if "[" in job_id), State(GONE)))
+
+
+def seconds_left(job_id: str) -> float | None:
+    """Of a running job, by its SLURM_JOB_ID, which may also be that of its whole array. None if SLURM does not say."""
+    answer = command("squeue", "--noheader", "--states=RUNNING", f"--jobs={job_id}", "--format=%A|%L").stdout
+    left = dict(re.findall(r"^ *(\d+)\|(\S+)", answer, re.MULTILINE)).get(job_id, "")
+    if match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", left):
+        return sum(
+            int(part) * unit for part, unit in zip(match.groups("0"), (86400, 3600, 60, 1), strict=True)
+        )
+    return math.inf if left == "UNLIMITED" else None
 
 
 def exit_status_of(job_id: str) -> int | None:

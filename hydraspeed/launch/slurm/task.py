@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 import submitit
@@ -45,9 +46,10 @@ def _run(job: Job, settings: SlurmSettings, stop: StopRequest) -> int:
     from hydraspeed.launch.node import NodeLost
 
     slurm = submitit.JobEnvironment()
-    files, first, before = JobFiles(job.folder, slurm.job_id), slurm.global_rank == 0, job.progress()
+    files, first = JobFiles(job.folder, slurm.job_id), slurm.global_rank == 0
+    requeue = _Requeue(job, files, slurm.job_id, stop)
     try:
-        outcome = _supervise(job, settings, files, stop)
+        outcome = _supervise(job, settings, files, stop, requeue if first else lambda: None)
     except NodeLost as error:
         print(error, file=sys.stderr)
         if not stop.signal:
@@ -57,19 +59,22 @@ def _run(job: Job, settings: SlurmSettings, stop: StopRequest) -> int:
         outcome = Outcome("stopped", signal=stop.signal)
     if not first:
         return 0  # The first node speaks for the job.
+    if outcome.kind == "stopped" and outcome.signal == TIME_LIMIT:
+        requeue()
+    outcome = requeue.outcome or outcome
+    if requeue.outcome and outcome.status == "failed":
+        job.conclude(outcome)
+    files.write_outcome(outcome)
     if exists_now(files.cancel_request):
-        files.write_outcome(outcome)
         command("scancel", slurm.job_id)
-    elif outcome.kind == "stopped" and outcome.signal == TIME_LIMIT:
-        outcome = _requeue(job, files, slurm.job_id, outcome, advanced=job.progress() != before)
-    else:
-        files.write_outcome(outcome)
     if outcome.exit_status:
         print(outcome, file=sys.stderr)
     return {"done": 0, "stopped": REPORTED_STOP}.get(outcome.kind, REPORTED_FAILURE)
 
 
-def _supervise(job: Job, settings: SlurmSettings, files: JobFiles, stop: StopRequest) -> Outcome:
+def _supervise(
+    job: Job, settings: SlurmSettings, files: JobFiles, stop: StopRequest, requeue: Callable[[], None]
+) -> Outcome:
     from hydraspeed.launch.node import Node, NodeLost, reach_store, serve_store
     from hydraspeed.launch.supervisor import STARTING_S, supervise
 
@@ -87,23 +92,32 @@ def _supervise(job: Job, settings: SlurmSettings, files: JobFiles, stop: StopReq
             )
         store = reach_store(slurm.hostnames[0], found["addresses"], found["port"])
     node = Node(slurm.global_rank, slurm.hostnames, settings.ranks, settings.gpus > 0, store)
-    return supervise(job, settings, node, stop)
+    return supervise(job, settings, node, stop, requeue)
 
 
-def _requeue(job: Job, files: JobFiles, job_id: str, outcome: Outcome, advanced: bool) -> Outcome:
-    idle = 0 if advanced else read_json(files.idle_count).get("idle", 0) + 1
-    write_json(files.idle_count, {"idle": idle})
-    problem = f"it made no progress in {idle} allocations in a row. Raise launch.time_min"
-    if idle < _MOST_IDLE_ALLOCATIONS:
-        Events(job.folder).note(
-            "The job's time is nearly up, so it has saved its work and is being requeued."
-        )
-        files.write_outcome(outcome)
-        answer = command("scontrol", "requeue", job_id)
-        if not answer.returncode:
-            return outcome
-        problem = f"SLURM refused: {answer.stderr.strip()}"
-    outcome = Outcome("error", f"The job's time is up, and it was not requeued, because {problem}.")
-    job.conclude(outcome)
-    files.write_outcome(outcome)
-    return outcome
+class _Requeue:
+    """Acts once. SLURM then sends SIGTERM, and kills what has not ended within its KillWait."""
+
+    def __init__(self, job: Job, files: JobFiles, job_id: str, stop: StopRequest) -> None:
+        self._job, self._files, self._id, self._stop = job, files, job_id, stop
+        self._progress_at_start = job.progress()
+        self.outcome: Outcome | None = None
+
+    def __call__(self) -> None:
+        files = self._files
+        if self.outcome or self._stop.signal not in (0, TIME_LIMIT) or exists_now(files.cancel_request):
+            return
+        advanced = self._job.progress() != self._progress_at_start
+        idle = 0 if advanced else read_json(files.idle_count).get("idle", 0) + 1
+        write_json(files.idle_count, {"idle": idle})
+        problem = f"it made no progress in {idle} allocations in a row. Raise launch.time_min"
+        if idle < _MOST_IDLE_ALLOCATIONS:
+            Events(self._job.folder).note(
+                "The job's time is nearly up, so it has saved its work and is being requeued."
+            )
+            self.outcome = Outcome("stopped", signal=TIME_LIMIT)
+            files.write_outcome(self.outcome)
+            if not (answer := command("scontrol", "requeue", self._id)).returncode:
+                return
+            problem = f"SLURM refused: {answer.stderr.strip()}"
+        self.outcome = Outcome("error", f"The job's time is up, and it was not requeued, because {problem}.")
