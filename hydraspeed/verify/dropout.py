@@ -1,9 +1,8 @@
 """Switches dropout off, and nothing else: eval mode would also hide what BatchNorm does."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 from torch import nn
 from torch.nn import functional
@@ -25,9 +24,16 @@ def without_dropout() -> Iterator[None]:
         recurrent(module, *args, **kwargs)
         module.dropout = 0.0
 
-    with ExitStack() as patches:
-        for name in _FUNCTIONS:
-            patches.enter_context(mock.patch.object(functional, name, lambda input, *args, **kwargs: input))
-        patches.enter_context(mock.patch.object(functional, "scaled_dot_product_attention", attention))
-        patches.enter_context(mock.patch.object(nn.RNNBase, "__init__", build_recurrent))
+    replacements: dict[tuple[object, str], Any] = {
+        **{(functional, name): lambda input, *args, **kwargs: input for name in _FUNCTIONS},
+        (functional, "scaled_dot_product_attention"): attention,
+        (nn.RNNBase, "__init__"): build_recurrent,
+    }
+    originals = {place: getattr(*place) for place in replacements}
+    try:
+        for place, replacement in replacements.items():
+            setattr(*place, replacement)
         yield
+    finally:
+        for place, original in originals.items():
+            setattr(*place, original)
