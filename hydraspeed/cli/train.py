@@ -1,5 +1,8 @@
 """`train`: one training run, from its config."""
 
+from contextlib import suppress
+from typing import NoReturn
+
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
@@ -70,6 +73,15 @@ def finish_run(execution: Execution, settings: Settings) -> float | None:
     return objective(read_stored(execution.job.folder / SUMMARY), settings.trainer)
 
 
+class _ArgumentsAccepted(Exception):
+    """torch's optimizers look at their parameters last."""
+
+
+class _NoParameters(list[object]):
+    def __iter__(self) -> NoReturn:
+        raise _ArgumentsAccepted
+
+
 def check_classes(settings: Settings, checked: set[str]) -> None:
     """The task and the optimizer check their own arguments. No model or data set is built.
 
@@ -81,11 +93,7 @@ def check_classes(settings: Settings, checked: set[str]) -> None:
     task, optim = f"task {settings.task}", f"optim {settings.optim}"
     if task not in checked:
         Task(settings.task, settings.given_task)
-    try:
-        if optim not in checked:
-            build("optim", settings.optim, [])
-    except ConfigError as error:
-        # torch's optimizers look at their parameters last.
-        if "empty parameter list" not in str(error):
-            raise
+    if optim not in checked:
+        with suppress(_ArgumentsAccepted):
+            build("optim", settings.optim, _NoParameters())
     checked |= {task, optim}
