@@ -1,7 +1,5 @@
 """From Hydra's config to typed settings, and from Hydra's errors to short messages."""
 
-import re
-import traceback
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -25,6 +23,7 @@ from hydraspeed.config.command import Command, key_of
 from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError, nearest, suggest
 from hydraspeed.launch.launcher import under_torchrun
+from hydraspeed.private import hydra as private
 from hydraspeed.stored import flatten
 from hydraspeed.train.defaults import as_it_began
 
@@ -141,8 +140,7 @@ def _plain(config: DictConfig, key: str) -> Any:
 
 def is_composition_error(error: Exception) -> bool:
     """On some malformed configs Hydra fails with a bare ValueError or an assertion."""
-    frames = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
-    in_hydra = "_load_configuration_impl" in frames and not isinstance(error, ConfigError)
+    in_hydra = private.arose_while_composing(error) and not isinstance(error, ConfigError)
     return in_hydra or isinstance(error, COMPOSITION_ERRORS)
 
 
@@ -156,19 +154,16 @@ def explain(error: Exception, command: Command) -> str:
         group, _, option = error.missing_cfg_file.rpartition("/")
         if group:
             return f"{group}={option}: no such option. {suggest(option, error.options or [])}"
-    if match := re.search(
-        r"Could not (?:override|delete from config.) '([^']+)'|Error merging override (\S+?)=", text
-    ):
-        key = (match[1] or match[2]).lstrip("+")
+    if key := private.key_not_overridden(error):
         known = _known_keys(command)
         if key not in known:
             return f"{key}: no such key. {_hint(key, known)}"
-    if "Ambiguous value for argument" in text:
+    if private.is_sweep_without_multirun(error):
         return f"{text.splitlines()[0]}. Add --multirun to run each value, or quote it if the comma is part of it."
     if isinstance(error, OmegaConfBaseException):
         return f"{error.full_key or 'config'}: {text.splitlines()[0]}"
     cause = f"\n{str(error.__cause__).splitlines()[0]}" if str(error.__cause__ or "") else ""
-    return text.partition("\n\nConfig search path:")[0] + cause
+    return private.without_search_path(error) + cause
 
 
 def _hint(key: str, known: list[str]) -> str:

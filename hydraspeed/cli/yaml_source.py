@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from omegaconf import OmegaConf
 
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import text_chunks
+from hydraspeed.private.hydra import FileConfigSource, header_of, read_files_with
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 20, 20_000
 
@@ -41,7 +39,7 @@ class _TolerantSource(FileConfigSource):
             raise ConfigError(f"{path} is larger than 1 MB, which is the limit for a config.")
         text = "".join(text_chunks(path, "config"))
         # Hydra looks for `# @package` only above the first other line, and linters ask for a --- there.
-        header = self._get_header_dict(re.sub(r"^---", "", text, count=1, flags=re.MULTILINE))
+        header = header_of(re.sub(r"^---", "", text, count=1, flags=re.MULTILINE))
         try:
             levels = 2 if header.get("package") == "_global_" else 1
             config = OmegaConf.create(_nested(_parse(text, path), levels, path))
@@ -102,5 +100,4 @@ def _check_size(text: str, path: Path) -> None:
 
 
 def install() -> None:
-    Plugins.instance()  # Registers Hydra's own reader, which would refuse to come second.
-    SourcesRegistry.instance().types["file"] = _TolerantSource
+    read_files_with(_TolerantSource)

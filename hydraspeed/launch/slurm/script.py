@@ -7,13 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import submitit
-
 from hydraspeed.config.launch import SlurmSettings
 from hydraspeed.disk import LATE_FILE_S
 from hydraspeed.launch.slurm.commands import cores_for_each_gpu
 from hydraspeed.launch.slurm.payload import pack_lines
 from hydraspeed.launch.slurm.queue import slurm_folder
+from hydraspeed.private.submitit import sbatch_text
 
 # For a GPU rank's own thread, autograd's, NCCL's proxy, which spins, and gloo's sockets.
 _CORES_FOR_A_GPU = 4
@@ -78,17 +77,9 @@ def setup_lines(settings: SlurmSettings, folder: Path) -> tuple[list[str], dict[
 
 def sbatch_script(settings: SlurmSettings, loader_workers: int, output: Path) -> str:
     """As submitit would write it. SLURM need not be installed."""
-
-    class Anywhere(submitit.SlurmExecutor):
-        @classmethod
-        def affinity(cls) -> int:
-            return 1
-
-    executor = Anywhere(folder := slurm_folder(output))
-    executor.update_parameters(
-        **sbatch_parameters(settings, loader_workers), setup=setup_lines(settings, folder)[0]
-    )
-    return executor._make_submission_file_text(executor._submitit_command_str, uid="")
+    folder = slurm_folder(output)
+    setup, _ = setup_lines(settings, folder)
+    return sbatch_text(folder, sbatch_parameters(settings, loader_workers) | {"setup": setup})
 
 
 def _await_payload(folder: Path) -> list[str]:

@@ -9,7 +9,6 @@ from contextlib import redirect_stderr, suppress
 from pathlib import Path
 
 import submitit
-from submitit.core.utils import FailedJobError
 
 from hydraspeed.config import secrets
 from hydraspeed.config.launch import SlurmSettings
@@ -22,6 +21,7 @@ from hydraspeed.launch.slurm.payload import pack
 from hydraspeed.launch.slurm.queue import JobFiles, make_private, record_job, slurm_folder
 from hydraspeed.launch.slurm.script import sbatch_parameters, setup_lines, unwanted_variables
 from hydraspeed.launch.slurm.task import run_node
+from hydraspeed.private.submitit import FailedJobError
 
 _FRESH_S = 0.5
 
