@@ -1,6 +1,7 @@
 """When a run stops for its job's time limit, on a clock and a squeue of the test's own."""
 
 import math
+import signal
 import subprocess
 from types import SimpleNamespace
 
@@ -8,7 +9,8 @@ import pytest
 
 from hydraspeed.launch.rank import Rank
 from hydraspeed.launch.signals import TIME_LIMIT, StopRequest
-from hydraspeed.launch.slurm import commands, time_limit
+from hydraspeed.launch.slurm import commands, task, time_limit
+from hydraspeed.launch.slurm.queue import JobFiles
 from hydraspeed.tracking.events import Events
 from tests.launch.test_slurm_script import slurm_settings
 
@@ -115,3 +117,21 @@ def test_a_silent_squeue_is_reported_once_and_asked_again(tmp_path, monkeypatch)
 def test_squeues_time_left_is_read(monkeypatch, answer, seconds):
     monkeypatch.setattr(commands, "command", lambda *_: subprocess.CompletedProcess([], 0, answer))
     assert commands.seconds_left("7") == seconds
+
+
+@pytest.mark.parametrize(
+    ("stopped_by", "status", "calls", "kind"),
+    [(0, 0, 1, "stopped"), (TIME_LIMIT, 1, 1, "error"), (signal.SIGTERM, 0, 0, None)],
+)
+def test_a_job_is_requeued_once_unless_it_was_told_to_end(
+    tmp_path, monkeypatch, stopped_by, status, calls, kind
+):
+    asked, stop = [], StopRequest()
+    answer = subprocess.CompletedProcess([], status, "", "")
+    monkeypatch.setattr(task, "command", lambda *words: asked.append(words) or answer)
+    job = SimpleNamespace(folder=tmp_path, progress=lambda: 0)
+    requeue, stop.signal = task._Requeue(job, JobFiles(tmp_path, "7"), "7", stop), stopped_by
+    requeue()
+    requeue()
+    assert asked == [("scontrol", "requeue", "7")] * calls
+    assert (requeue.outcome and requeue.outcome.kind) == kind
