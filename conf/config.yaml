@@ -37,8 +37,9 @@ backward:
 
 zero:
   stage: 0  # what is sharded over the ranks. 1: optimizer state; 2: gradients too; 3: weights too
+  shard_size: null  # shard within groups of this many ranks, or node, and replicate across them; null: all ranks
   offload: null  # cpu: keep the shards in host memory, and update them there
-  overlap: true  # finish each update under the next forward pass, with the same result
+  overlap: true  # at stages 1 and 2, gather the new weights under the next forward pass, with the same result
 
 precision: fp32  # or bf16 or fp16: the type that passes compute in
 half_weights: false  # keep and send the weights in that type too, with fp32 masters for those that are trained

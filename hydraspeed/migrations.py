@@ -81,7 +81,7 @@ def as_in_cache_keys(conditions: Values) -> Values:
         "comm": conditions["comm"] | {"bucket_mb": conditions["comm"]["bucket_mb"] or 8.0},
         "data": without(conditions["data"], weights={}),
         "task": without(conditions["task"], router_loss=None, ignore_fields=None),
-        "zero": without(conditions["zero"], overlap=True),
+        "zero": without(conditions["zero"], overlap=True, shard_size=None),
     }
 
 
@@ -106,7 +106,7 @@ _CONFIG_1: Values = {
     "schedule": {"decay_steps": None},
     "batch": {"balance": False, "group_size": None},
     "backward": {"skip_spikes": None},
-    "zero": {"overlap": True},
+    "zero": {"overlap": True, "shard_size": None},
     "half_weights": False,
     "data": {"weights": {}},
     "trainer": {
@@ -165,6 +165,8 @@ def _conditions_1(conditions: Values) -> Values:
     conditions = {"zero.overlap": True, "half_weights": False} | _identity_1(conditions)
     if conditions.get("comm.bucket_mb") == 8:
         conditions["comm.bucket_mb"] = OneOf(8.0, None)
+    if (swept := conditions.get("autotune.sweep")) == ["backward.recompute=false,true", "zero.stage=0,1,2,3"]:
+        conditions["autotune.sweep"] = OneOf(swept, [*swept, "zero.shard_size=null,node"])
     if not conditions.get("batch.balance"):
         conditions["batch.balance"] = OneOf(False, True)
     return conditions

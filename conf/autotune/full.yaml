@@ -1,5 +1,5 @@
 # @package _global_
-# The size, recomputation and the ZeRO stage together.
+# The size, recomputation, the ZeRO stage and, on several nodes, hybrid sharding together.
 defaults:
   - override /hydra/sweeper: autotune
 
@@ -12,3 +12,4 @@ autotune:
   sweep:
     - backward.recompute=false,true
     - zero.stage=0,1,2,3
+    - zero.shard_size=null,node

@@ -73,6 +73,7 @@ def _engine(config: DeepSpeedConfig, overlay: _Overlay) -> None:
         gas = gas or 1
     overlay.set("batch", **{key: n for key, n in (("size", size), ("mbs", mbs), ("gas", gas)) if n})
     overlay.set("zero", stage=engine.stage, **({"offload": "cpu"} if engine.offload else {}))
+    overlay.set("zero", **({"shard_size": engine.shard_size} if engine.shard_size else {}))
     overlay.values["precision"] = engine.precision
     if config.half_weights:
         overlay.values["half_weights"] = replace(engine, half_weights=True).half_weights

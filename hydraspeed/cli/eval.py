@@ -47,6 +47,7 @@ def eval(folder: Path, split: str, which: str, words: list[str]) -> None:
         )
     settings = _settings(run, command)
     launcher = launcher_for(settings)
+    settings.for_engine().ranks_in_a_shard_group(launcher.ranks, launcher.ranks_per_node)
     check_classes(settings, set())
     size = record["identity"]["batch.size"]
     plan = _plan(settings, command, size, launcher.ranks, read_stored(run / SUMMARY).get("mbs"))
@@ -90,7 +91,7 @@ def _settings(run: Path, command: Command) -> Settings:
     }
     values["launch"] = fresh["launch"] | {"env": variables | fresh["launch"]["env"]}
     require_known({"launch": values["launch"]})
-    values["trainer"]["eval_samples"] = None
+    values["trainer"]["eval_samples"] = values["zero"]["shard_size"] = None
     for key, value in flatten(fresh | {"launch": {}}):
         if decides_only_how(key) and any(f"{key}.".startswith(f"{given}.") for given in command.keys):
             group, _, name = key.rpartition(".")

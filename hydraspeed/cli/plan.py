@@ -23,6 +23,7 @@ def plan(words: list[str], memory_gb: float | None, as_json: bool) -> None:
     command, settings = single_run(words, "plan")
     cluster = cluster_of(settings.launch)
     settings.batch.plan(cluster.ranks)
+    settings.for_engine().ranks_in_a_shard_group(cluster.ranks, cluster.ranks_per_node)
     limit = limit_of(settings.launch, cluster, memory_gb)
     usable = USABLE_MEMORY["cuda" if cluster.on_gpu else "cpu"]
     question = Question(
@@ -43,7 +44,9 @@ def plan(words: list[str], memory_gb: float | None, as_json: bool) -> None:
 
 def _variants(settings: Settings) -> list[Settings]:
     return [
-        settings.with_keys("zero", stage=stage).with_keys("backward", recompute=recompute)
+        settings.with_keys(
+            "zero", stage=stage, shard_size=settings.zero.shard_size if stage else None
+        ).with_keys("backward", recompute=recompute)
         for stage, recompute in product(range(4), (False, True))
     ]
 

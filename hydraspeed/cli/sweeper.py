@@ -20,8 +20,11 @@ from hydraspeed.config.secrets import hide_in_override
 from hydraspeed.config.support import UnsupportedError
 from hydraspeed.errors import ConfigError
 from hydraspeed.tracking.terminal import complain
+from hydraspeed.train.folder import has_results, read_record
 
 MAX_VARIANTS = 256
+# In a sweep's definition, this adds a variant only where it differs: from stage 1 on, with nodes of several ranks.
+_NODE_OR_NOT, _NODE = "zero.shard_size=null,node", "zero.shard_size=node"
 # One group of ranks and one set of rules serve the whole sweep.
 _NOT_SWEEPABLE = ("launch", "autotune", "output_dir", "hydra", "experiment")
 
@@ -33,7 +36,38 @@ def sweep(context: HydraContext, config: DictConfig, arguments: list[str]) -> No
     defined = [
         each for each in config.autotune.sweep if not {key_of(each), key_of(each).split(".")[0]} & given
     ]
-    fixed, dimensions = _split([*arguments, *defined], context)
+    variants = _variants(context, config, [*arguments, *(each for each in defined if each != _NODE_OR_NOT)])
+    launcher = launcher_for(variants[0].settings)
+    folder, has_groups = Path(variants[0].settings.output_dir), 1 < launcher.ranks_per_node < launcher.ranks
+    # A stored sweep goes on with the variants that it began with.
+    began_without = has_results(folder) and _NODE not in str(
+        read_record(folder).get("identity", {}).get("swept")
+    )
+    if _NODE_OR_NOT in defined and has_groups and not began_without:
+        variants += [_by_node(each) for each in variants if each.settings.zero.stage]
+    for each in variants:
+        each.settings.for_engine().ranks_in_a_shard_group(launcher.ranks, launcher.ranks_per_node)
+    space = Space(tuple(variants), launcher.ranks)
+    checked: set[str] = set()
+    for variant in variants:
+        check_classes(variant.settings, checked)
+    command = invocation.current()
+    training = command.single_run().without(
+        "autotune", "output_dir", "batch.size", "batch.mbs", "batch.gas", "hydra"
+    )
+    training = training.plus(*variants[0].settings.batch.undo_gas)
+    execution = Execution(
+        SweepJob(
+            Sweep(space, folder, training, experiment=config.hydra.runtime.choices.get("experiment")), command
+        ),
+        launcher,
+    )
+    execution.begin()
+    execution.finish()
+
+
+def _variants(context: HydraContext, config: DictConfig, arguments: list[str]) -> list[Variant]:
+    fixed, dimensions = _split(arguments, context)
     pinned = bool({"batch.mbs", "batch.gas"} & dimensions.keys())
     combinations = list(islice(product(*dimensions.values()), MAX_VARIANTS + 1))
     if len(combinations) > MAX_VARIANTS:
@@ -51,25 +85,12 @@ def sweep(context: HydraContext, config: DictConfig, arguments: list[str]) -> No
         complain(f"Left out of the sweep: {reason}", "yellow")
     if variants[0].settings.autotune.search is None:
         raise ConfigError("autotune.search: a sweep needs grid or fast.")
-    launcher = launcher_for(variants[0].settings)
-    space = Space(tuple(variants), launcher.ranks)
-    checked: set[str] = set()
-    for variant in variants:
-        check_classes(variant.settings, checked)
-    command = invocation.current()
-    training = command.single_run().without(
-        "autotune", "output_dir", "batch.size", "batch.mbs", "batch.gas", "hydra"
-    )
-    training = training.plus(*variants[0].settings.batch.undo_gas)
-    folder = Path(variants[0].settings.output_dir)
-    execution = Execution(
-        SweepJob(
-            Sweep(space, folder, training, experiment=config.hydra.runtime.choices.get("experiment")), command
-        ),
-        launcher,
-    )
-    execution.begin()
-    execution.finish()
+    return variants
+
+
+def _by_node(variant: Variant) -> Variant:
+    overrides, settings = (*variant.overrides, _NODE), variant.settings.with_keys("zero", shard_size="node")
+    return Variant(overrides, settings, variant.pinned)
 
 
 def _split(arguments: list[str], context: HydraContext) -> tuple[list[str], dict[str, list[str]]]:

@@ -64,6 +64,7 @@ def plan_run(
     launcher = launcher_for(settings)
     job = TrainingJob(settings, launcher.ranks, command, labels=labels)
     settings.batch.plan(launcher.ranks)
+    settings.for_engine().ranks_in_a_shard_group(launcher.ranks, launcher.ranks_per_node)
     check_classes(settings, set() if checked is None else checked)
     return Execution(AutoBatchJob(job) if tuned else job, launcher)
 

@@ -21,6 +21,7 @@ def verify(words: list[str]) -> None:
     if isinstance(settings.launch, SlurmSettings) and not settings.launch.wait:
         raise ConfigError("launch.wait=false would leave nobody to tell verify's answer.")
     launcher = launcher_for(settings)
+    settings.for_engine().ranks_in_a_shard_group(launcher.ranks, launcher.ranks_per_node)
     check_classes(settings, set())
     plan = settings.batch.plan(launcher.ranks)
     if settings.batch.mbs == "auto":

@@ -17,6 +17,7 @@ from hydraspeed.comm.codec import ALIGNMENT, Codec, align
 from hydraspeed.comm.mesh import Axis, mesh_of
 from hydraspeed.comm.world import World
 from hydraspeed.config.engine import EngineSettings
+from hydraspeed.errors import ConfigError
 
 # Is given the part of the mean that a collective leaves on this rank.
 Keep = Callable[[Tensor], object]
@@ -34,10 +35,12 @@ class Exchange:
         self.world, self.dtype, self.accelerator, self.device = world, dtype, accelerator, accelerator.device
         # One engine's weights may still be on their way while another's gradients leave.
         self.first_tag = int(world.max([next(_numbers)])[0]) % _MOST_EXCHANGES * _TAGS
-        self.mesh = mesh = mesh_of(world, world.size)
+        if settings.shard_size == "node" and not world.has_like_nodes():
+            raise ConfigError("zero.shard_size=node needs the same number of consecutive ranks on each node.")
+        self.mesh = mesh = mesh_of(world, settings.ranks_in_a_shard_group(world.size, world.local_size))
         self.everyone = Channel(self, mesh.everyone, settings)
         self.shards = Channel(self, mesh.shards, settings) if mesh.replicas else self.everyone
-        self.replicas = mesh.replicas and Channel(self, mesh.replicas, settings)
+        self.replicas = Channel(self, mesh.replicas, settings) if mesh.replicas else None
         self._channels = {each for each in (self.everyone, self.shards, self.replicas) if each}
         self._bucket_mb = settings.comm.bucket_mb
         self._queue = accelerator.queue(self.everyone.algorithm.max_in_flight)
@@ -69,6 +72,11 @@ class Exchange:
         if on_host and self.accelerator.is_gpu:
             return [each.zero_() for each in self.accelerator.on_host([([n], self.dtype) for n in lengths])]
         return list(self.zeros(sum(lengths)).split(list(lengths)))
+
+    def sum_over_shards(self, values: Sequence[float]) -> list[float]:
+        """For numbers that each rank has of its own shards. All get the first group's sums, so the same bits."""
+        terms = self.world.all_gather(values)[: self.shards.size]
+        return [sum(column) for column in zip(*terms, strict=True)]
 
     def free_buffers(self) -> None:
         """The channels' working space, for stages whose point is memory. Nothing may be in flight."""

@@ -5,8 +5,11 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from hydraspeed.config.base import Amount, Section, WireType
-from hydraspeed.config.support import require_supported
+from hydraspeed.config.base import Amount, Positive, Section, WireType
+from hydraspeed.config.support import UnsupportedError, require_supported
+
+# The ranks in a shard group. None: all of them.
+ShardSize = Positive | Literal["node"] | None
 
 
 class CommSettings(Section):
@@ -49,6 +52,7 @@ class EngineSettings:
     clip_norm: float | None = 1.0
     comm: CommSettings = field(default_factory=CommSettings)
     stage: int = 0
+    shard_size: ShardSize = None
     offload: bool = False
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     half_weights: bool = False
@@ -62,6 +66,18 @@ class EngineSettings:
         zero = {"zero.stage": self.stage, "zero.offload": "cpu" if self.offload else None}
         comm = {"comm.dtype": self.wire_type, "comm.algorithm": self.comm.algorithm}
         require_supported({"precision": self.precision, "half_weights": self.half_weights, **zero, **comm})
+        if self.shard_size is not None and not self.stage:
+            raise UnsupportedError(
+                "zero.stage=0 shards nothing, so zero.shard_size needs zero.stage 1, 2 or 3."
+            )
+
+    def ranks_in_a_shard_group(self, ranks: int, ranks_per_node: int) -> int:
+        size = ranks_per_node if self.shard_size == "node" else self.shard_size or ranks
+        if ranks % size:
+            raise UnsupportedError(
+                f"zero.shard_size={self.shard_size} does not divide the {ranks} ranks into groups."
+            )
+        return size
 
     @property
     def wire_type(self) -> str:

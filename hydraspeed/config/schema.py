@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, Pr
 
 from hydraspeed.config.base import Amount, Count, Number, Positive, Section, type_name
 from hydraspeed.config.batch import BatchPlan, plan_batch
-from hydraspeed.config.engine import CommSettings, EngineSettings
+from hydraspeed.config.engine import CommSettings, EngineSettings, ShardSize
 from hydraspeed.config.given_task import GivenTask
 from hydraspeed.config.launch import LaunchSettings, launch_of_kind
 
@@ -120,6 +120,7 @@ class AutotuneSettings(Section):
 
 class ZeroSettings(Section):
     stage: Annotated[Count, Field(le=3)]
+    shard_size: ShardSize
     offload: Annotated[
         Literal["cpu"] | None, BeforeValidator(lambda value: None if value in ("none", False) else value)
     ]
@@ -234,6 +235,7 @@ class Settings(Section):
             skip_spikes=self.backward.skip_spikes,
             comm=self.comm,
             stage=self.zero.stage,
+            shard_size=self.zero.shard_size,
             offload=self.zero.offload is not None,
             precision=self.precision,
             half_weights=self.half_weights,

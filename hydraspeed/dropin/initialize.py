@@ -67,7 +67,12 @@ def initialize(
     settings, (mbs, gas) = described.engine, world.raise_on_all(lambda: described.mbs_and_gas(world.size))
     precision = _precision_of(model) if settings.precision == "fp32" else settings.precision
     settings = world.raise_on_all(
-        lambda: replace(described.engine, precision=precision, half_weights=described.half_weights)
+        lambda: replace(
+            described.engine,
+            precision=precision,
+            half_weights=described.half_weights,
+            shard_size=described.shard_size(world.size),
+        )
     )
     loader = None
     if training_data is not None:

@@ -31,6 +31,7 @@ from hydraspeed.engine.optim.optimizer import ShardedOptimizer
 from hydraspeed.engine.optim.scaling import LossScale, Spikes, clip_factor, gradient_norm
 from hydraspeed.engine.parallel.assignment import Assignment
 from hydraspeed.engine.parallel.param_sync import ParamSync
+from hydraspeed.engine.parallel.replicas import average_replicas
 from hydraspeed.engine.parallel.strategy import Strategy
 from hydraspeed.engine.parameters import Entry, ParameterTable
 from hydraspeed.engine.whole import WholeWeights, whole_gradient
@@ -93,10 +94,13 @@ class Engine:
             loss = loss.float() * self.loss_scale.value
         self.strategies[0].backward(loss, last, retain_graph)
 
-    def reduce(self, flags: T = None) -> T:  # type: ignore[assignment]
-        """Turn the ranks' gradients into their mean. The caller's flags come back as the ranks' maximum."""
+    def reduce(self, flags: T = None, across_replicas: bool = True) -> T:  # type: ignore[assignment]
+        """Turn the ranks' gradients into their mean. The caller's flags come back as the ranks' maximum.
+
+        Without `across_replicas`, a shard gets the mean of its own shard group only.
+        """
         self.wait_for_params()
-        return self._reduce(self.strategies, flags)
+        return self._reduce(self.strategies, flags, across_replicas)
 
     def step(self) -> bool:
         """After `reduce`: clip the gradient and apply it. False if it was not finite, or was a spike."""
@@ -110,11 +114,16 @@ class Engine:
         self._count_step(skipped=not applies, overflowed=not math.isfinite(norm))
         return applies
 
-    def _reduce(self, strategies: Sequence[Strategy], flags: T) -> T:
+    def _reduce(self, strategies: Sequence[Strategy], flags: T, across_replicas: bool) -> T:
         with self.exchange.clock.phase("exchange"):
             own, flags = self.world.agree(([each.finish_sending() for each in strategies], flags))
             for strategy, its_flags in zip(strategies, own, strict=True):
                 strategy.assign_grads(its_flags)
+            if across_replicas and self.exchange.replicas:
+                shards = (
+                    shard for each in strategies for entry in each.entries for shard in entry.shards or ()
+                )
+                average_replicas([shard.grad for shard in shards if shard.grad is not None], self.exchange)
         return flags
 
     def _update(self, factor: float) -> dict[Entry, Wait]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hydraspeed.engine.engine import Engine
+from hydraspeed.engine.parallel.replicas import average_replicas
 from hydraspeed.engine.parameters import Entry, GradientHolder
 
 Gradient = dict[GradientHolder, Tensor]
@@ -38,13 +39,16 @@ class PerLossGradients:
                     parameter, gradient = local.popitem()
                     parameter.grad = gradient
                 self._reduce_into(self._kept[name])
+        kept = (self._kept[name] for name in names)
+        shards = engine.table.shards()
+        average_replicas([own[shard] for own in kept for shard in shards if shard in own], engine.exchange)
         pairs = list(combinations_with_replacement(range(len(names)), 2))
         whole, sharded = (
             [_inner(self._kept[names[i]], self._kept[names[j]], holders) for i, j in pairs]
             for holders in (engine.table.replicated(), engine.table.shards())
         )
         products = [[0.0] * len(names) for _ in names]
-        for (i, j), own, summed in zip(pairs, whole, engine.world.sum(sharded), strict=True):
+        for (i, j), own, summed in zip(pairs, whole, engine.exchange.sum_over_shards(sharded), strict=True):
             products[i][j] = products[j][i] = own + summed
         return products
 
@@ -61,7 +65,7 @@ class PerLossGradients:
 
     def _reduce_into(self, kept: Gradient) -> None:
         engine = self._engine
-        engine.reduce()
+        engine.reduce(across_replicas=False)
         self._used.update(entry for entry in engine.table if entry.used)
         _move([*engine.table.replicated(), *engine.table.shards()], kept)
         engine.reset_gradients()

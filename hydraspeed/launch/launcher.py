@@ -32,6 +32,10 @@ class Launcher:
         self.settings = settings
         self.ranks = self._count_ranks()
 
+    @property
+    def ranks_per_node(self) -> int:
+        return self.ranks
+
     def once(self, work: Callable[[], T]) -> T:
         """Do something to the output folder, in just one of the command's processes."""
         return work()

@@ -28,6 +28,10 @@ class Torchrun(InProcess):
         self.speaks = self._world.rank == 0
         super().__init__(settings)
 
+    @property
+    def ranks_per_node(self) -> int:
+        return self._world.local_size
+
     def once(self, work: Callable[[], T]) -> T:
         result: T | ConfigError | None = None
         if self.speaks:

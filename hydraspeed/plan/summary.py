@@ -70,6 +70,8 @@ class Summary:
             return None
         recompute, _, passes, stage = min(choices)
         command = self._given.plus(f"zero.stage={stage}", f"backward.recompute={str(recompute).lower()}")
+        if not stage and any(each.zero.shard_size for each in self._question.variants):
+            command = command.plus("zero.shard_size=null")
         if keeps_mbs or batch.mbs == "auto":
             return command
         return command.plus(
@@ -139,6 +141,12 @@ class Summary:
             }
         for refusal in dict.fromkeys(each.refusal for each in answer.forecasts if each.refusal):
             yield _note(f"Some rows are left out. {refusal}")
+        if size := question.variants[-1].zero.shard_size:
+            yield _note(f"Stages 1 to 3 shard within groups, by zero.shard_size={size}.")
+        elif 1 < question.cluster.ranks_per_node < question.cluster.ranks:
+            yield _note(
+                "With zero.shard_size=node, stages 2 and 3 send far less between nodes, and hold more."
+            )
         if answer.coupling:
             yield _note(f"The command keeps the micro-batch size, because {answer.coupling}.")
         if not answer.costs_are_known:

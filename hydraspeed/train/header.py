@@ -36,7 +36,11 @@ def describe(settings: Settings, plan: BatchPlan, workload: "Workload", engine: 
         ["Ranks", f"{world.size} on {where}" + (f", across {nodes} nodes" if nodes > 1 else "")],
         ["Batch", f"{plan.size} samples {'=' if exact else 'within'} {product}"],
         ["Rate", _rate(settings, engine)],
-        *([["ZeRO", _zero(settings, world.size)]] if settings.zero.stage else []),
+        *(
+            [["ZeRO", _zero(settings, engine.exchange.shards.size, world.size)]]
+            if settings.zero.stage
+            else []
+        ),
         ["Wire", _wire(settings, world.size)],
         *([["Hint", hint]] if (hint := half_weights_hint(settings, world.size, frozen)) else []),
     ]
@@ -61,9 +65,11 @@ def _rate(settings: Settings, engine: "Engine") -> str:
     return f"lr {peak} with {name}, {schedule.shape}{warm_up if schedule.warmup_steps else ''}"
 
 
-def _zero(settings: Settings, ranks: int) -> str:
+def _zero(settings: Settings, group: int, ranks: int) -> str:
     sharded = ("optimizer state", "optimizer state and gradients", "optimizer state, gradients and weights")
     what = f"shards {sharded[settings.zero.stage - 1]}" if ranks > 1 else "one rank has nothing to shard"
+    if group < ranks:
+        what += f" within each of {ranks // group} groups of {group}"
     return f"stage {settings.zero.stage}: {what}" + (", in host memory" if settings.zero.offload else "")
 
 

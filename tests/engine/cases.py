@@ -76,6 +76,7 @@ class Loop:
         self.gas, self.micro_steps = gas, 0
         if not self.is_plain:
             zero = zero_config(self.mode) | {"overlap_gather": "overlap" in self.extras}
+            zero |= {"mics_shard_size": 2} if "hybrid" in self.extras else {}
             config = (HALF if "half" in self.extras else {}) | config
             config |= {"zero_optimization": zero, "gradient_accumulation_steps": gas}
             config |= {"gradient_clipping": 0, "reduce_bucket_mb": 0.002}
@@ -173,7 +174,10 @@ def _with_offloading(modes):
 
 
 def _ways(name, modes, all_extras):
-    """CI takes each mode once in fp32, where the bound is tight, one with half weights, and one on simulated GPUs."""
+    """CI takes each mode once in fp32, where the bound is tight.
+
+    It also takes one with half weights, one on simulated GPUs, and now and then one with hybrid sharding.
+    """
     ways = [
         {"mode": mode, "size": size, "extras": extras}
         for mode in modes
@@ -191,7 +195,14 @@ def _ways(name, modes, all_extras):
         for extras in all_extras[1:]
     ]
     kept += random.Random(name).sample(on_gpus, 1)
-    for way in ways + on_gpus:
+    hybrid = [
+        {"mode": mode, "size": 4, "extras": f"{all_extras[-1 if mode == 2 else 1]}+hybrid"}
+        for mode in modes
+        if mode
+    ]
+    # Stage 3 has the most to do for it.
+    kept += hybrid[-1:] * (random.Random(name).random() < 0.3)
+    for way in ways + on_gpus + hybrid:
         # On a CPU, offloading changes next to nothing.
         is_slow = way["size"] != 2 or way["mode"] == "2+offload" or way in halves
         marks = [pytest.mark.slow] * is_slow + [pytest.mark.full] * (way not in kept)

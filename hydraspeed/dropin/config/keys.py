@@ -39,7 +39,9 @@ _STAGE_3 = """prefetch_bucket_size param_persistence_threshold model_persistence
     max_reuse_distance gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save
     module_granularity_threshold use_all_reduce_for_fetch_params allgather_sequential"""
 _ZERO = {
-    **_all(HONOURED, "stage cpu_offload cpu_offload_param overlap_gather"),
+    **_all(
+        HONOURED, "stage cpu_offload cpu_offload_param overlap_gather zero_hpz_partition_size mics_shard_size"
+    ),
     "offload_optimizer": _OFFLOAD,
     "offload_param": _OFFLOAD,
     **{prefix + name: NO_EFFECT for name in _STAGE_3.split() for prefix in ("", "stage3_")},
@@ -49,7 +51,7 @@ _ZERO = {
         allgather_partitions allgather_bucket_size allgather_size overlap_comm compute_grad_norm
         retain_gpu_grad_partition_until_step load_from_fp32_weights elastic_checkpoint sub_group_size
         cpu_offload_use_pin_memory ignore_unused_parameters legacy_stage1 round_robin_gradients grad_hooks
-        parameter_alignment zero_hpz_partition_size mics_shard_size mics_hierarchical_params_gather
+        parameter_alignment mics_hierarchical_params_gather
         memory_efficient_linear pipeline_loading_checkpoint override_module_apply log_trace_cache_warnings
         enable_sanity_checks save_muon_momentum_buffer_in_memory leaf_module max_elements_per_comm
         zero_allow_untested_optimizer zero_force_ds_cpu_optimizer""",

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from hydraspeed.config.base import Amount, Count, Positive, Section, WireType, type_name, validate
+from hydraspeed.config.base import Amount, Count, Number, Positive, Section, WireType, type_name, validate
 from hydraspeed.config.engine import CommSettings, EngineSettings, LossScaleSettings
 from hydraspeed.dropin.config.keys import sift
 from hydraspeed.dropin.config.optimizer import OptimizerRecipe, Rate, read_optimizer
@@ -26,6 +26,9 @@ class _Zero(Section):
     cpu_offload: bool = False
     cpu_offload_param: bool = False
     overlap_gather: bool = False
+    # Their defaults turn them off, and so does 0.
+    zero_hpz_partition_size: Count = 1
+    mics_shard_size: Annotated[int, Number, Field(ge=-1)] = -1
 
 
 class _Switch(Section):
@@ -99,6 +102,16 @@ class DeepSpeedConfig:
     # All that was written.
     values: dict[str, Any]
 
+    def shard_size(self, ranks: int) -> int | None:
+        """A config for whole nodes is often tried on a few ranks first, which are then one group."""
+        size = self.engine.shard_size
+        if isinstance(size, int) and size % ranks and ranks % size:
+            raise ConfigError(
+                f"zero_optimization: a zero_hpz_partition_size or mics_shard_size of {size} does not divide the "
+                f"{ranks} ranks into groups."
+            )
+        return min(size, ranks) if isinstance(size, int) else None
+
     def mbs_and_gas(self, ranks: int) -> tuple[int, int]:
         size, mbs, gas = self.size, self.mbs, self.gas
         gas = gas or (max(1, size // (mbs * ranks)) if size and mbs else 1)
@@ -118,6 +131,7 @@ def interpret(values: dict[str, Any]) -> DeepSpeedConfig:
         clip_norm=keys.gradient_clipping or None,
         comm=_comm(keys, idle),
         stage=keys.zero_optimization.stage,
+        shard_size=_shard_size(keys.zero_optimization, idle),
         offload=_offload(keys.zero_optimization, idle),
         precision=_precision(keys),
         overlap=keys.zero_optimization.overlap_gather,
@@ -175,6 +189,18 @@ def _comm(keys: _Keys, idle: list[str]) -> CommSettings:
         "predivide_factor": factor,
     }
     return validate(CommSettings, comm)
+
+
+def _shard_size(zero: _Zero, idle: list[str]) -> int | None:
+    least = {"zero_hpz_partition_size": 2, "mics_shard_size": 1}
+    asked = {
+        f"zero_optimization.{key}": getattr(zero, key) for key in least if getattr(zero, key) >= least[key]
+    }
+    if len(set(asked.values())) > 1:
+        raise ConfigError(f"{' and '.join(asked)} ask for shard groups of different sizes. Keep one.")
+    if not zero.stage:
+        idle += asked
+    return next(iter(asked.values()), None) if zero.stage else None
 
 
 def _offload(zero: _Zero, idle: list[str]) -> bool:

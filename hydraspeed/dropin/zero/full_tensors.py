@@ -7,7 +7,7 @@ from hydraspeed.dropin.zero.marks import owner_of
 from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.engine.parameters import Entry
 from hydraspeed.errors import ConfigError
-from hydraspeed.private.torch import local_values
+from hydraspeed.private.torch import local_values, without_subclasses
 
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
@@ -53,7 +53,7 @@ def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor
     keys = {key for _, own in slots for key in own}
     if entry.shards is not None:
         on_host = [(start, torch.as_tensor(value).cpu()) for start, value in parts]
-        by_rank = engine.world.all_gather_object((on_host, keys))
+        by_rank = engine.world.all_gather_object((on_host, keys))[: engine.exchange.shards.size]
         parts, keys = [part for own, _ in by_rank for part in own], {key for _, own in by_rank for key in own}
     if not parts and keys:
         raise ConfigError(f"The optimizer keeps no {optim_state_key!r}. Choices: {', '.join(sorted(keys))}.")
@@ -92,7 +92,12 @@ def safe_get_local_fp32_param(param: Tensor) -> Tensor:
 
 def safe_get_local_grad(param: Tensor) -> Tensor | None:
     engine, entry = _require_stage_3(param)
-    with torch._C.DisableTorchFunctionSubclass():
+    if engine.exchange.replicas:
+        raise ConfigError(
+            "safe_get_local_grad: with hybrid sharding, a shard has only its own group's gradient until step(). "
+            "Call safe_get_full_grad on all ranks."
+        )
+    with without_subclasses():
         gradient = entry.parameter.grad
     if gradient is None:
         return None

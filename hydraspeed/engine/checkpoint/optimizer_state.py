@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hydraspeed.engine.checkpoint.parts import Part
+from hydraspeed.engine.checkpoint.parts import Holders, Part
 from hydraspeed.engine.checkpoint.reader import Checkpoint
 from hydraspeed.engine.checkpoint.trees import merge, put_together, take_apart
 from hydraspeed.engine.engine import Engine
@@ -77,7 +77,8 @@ def restore_optimizer(engine: Engine, checkpoint: Checkpoint) -> None:
 def _capture_slots(
     slots: dict[Any, Any], entry: Entry, master: Master, tensors: dict[str, Part]
 ) -> dict[Any, Any]:
-    plain, nested, replicated = {}, list[Tensor](), entry.shards is None
+    plain, nested = {}, list[Tensor]()
+    holders: Holders = "everyone" if entry.shards is None else "replicas"
     for key, value in slots.items():
         if (
             not (isinstance(value, Tensor) and value.layout == torch.strided and isinstance(key, str))
@@ -88,9 +89,9 @@ def _capture_slots(
             part = tensors.setdefault(f"optimizer/{entry.name}/{key}", Part(entry.parameter.shape))
             part.add_range(master.start, value)
         else:
-            tensors[f"optimizer/{entry.name}/{key}"] = Part.whole(value, replicated)
+            tensors[f"optimizer/{entry.name}/{key}"] = Part.whole(value, holders)
     for number, tensor in enumerate(nested):
-        tensors[f"optimizer_nested/{entry.name}/{number}"] = Part.whole(tensor, replicated)
+        tensors[f"optimizer_nested/{entry.name}/{number}"] = Part.whole(tensor, holders)
     return plain
 
 
@@ -187,7 +188,7 @@ def _capture_extra(
     )
     if world.rank == 0 or not is_common:
         for number, tensor in enumerate(own):
-            tensors[f"optimizer_extra/{world.rank}/{number}"] = Part.whole(tensor, replicated=False)
+            tensors[f"optimizer_extra/{world.rank}/{number}"] = Part.whole(tensor, "this rank")
     if is_common:
         return {"extra": skeletons[:1]}
     return {"extra": skeletons, "layouts": world.all_gather_object(optimizer.layout())}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWrite
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 Index = tuple[int, ...]
+Holders = Literal["everyone", "replicas", "this rank"]
 
 
 def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[Index, Index]]:
@@ -49,12 +50,12 @@ class Part:
 
     shape: torch.Size
     views: dict[Index, Tensor] = field(default_factory=dict)
-    # Whether every rank holds just this, so that any one of them can write it.
-    replicated: bool = False
+    # Which ranks hold just this, so that any one of them can write it.
+    holders: Holders = "replicas"
 
     @classmethod
-    def whole(cls, tensor: Tensor, replicated: bool = True) -> "Part":
-        return cls(tensor.shape, {(0,) * tensor.dim(): tensor.detach()}, replicated)
+    def whole(cls, tensor: Tensor, holders: Holders = "everyone") -> "Part":
+        return cls(tensor.shape, {(0,) * tensor.dim(): tensor.detach()}, holders)
 
     def add_range(self, start: int, values: Tensor) -> "Part":
         flat = values.detach().view(-1)

@@ -14,9 +14,7 @@ from hydraspeed.engine.engine import Engine
 
 def capture_randomness(engine: Engine) -> dict[str, Part]:
     states = _random_states(engine.exchange.accelerator.rng_state()).items()
-    return {
-        f"random/{engine.world.rank}/{name}": Part.whole(state, replicated=False) for name, state in states
-    }
+    return {f"random/{engine.world.rank}/{name}": Part.whole(state, "this rank") for name, state in states}
 
 
 def restore_randomness(engine: Engine, checkpoint: Checkpoint) -> None:

@@ -33,7 +33,7 @@ class State:
 
 class Saver:
     def __init__(self, exchange: Exchange) -> None:
-        self._world, self._accelerator = exchange.world, exchange.accelerator
+        self._world, self._mesh, self._accelerator = exchange.world, exchange.mesh, exchange.accelerator
         # Kept between saves: filling fresh pages takes several times as long as the copy itself.
         self._copies: list[Tensor] = []
         self._thread: threading.Thread | None = None
@@ -58,14 +58,14 @@ class Saver:
             raise error
 
     def copy(self, state: State) -> State:
-        """What this rank is to write, in host memory. Tensors that all ranks hold are dealt out."""
-        loads, own = [0] * self._world.size, {}
+        """What this rank is to write, in host memory. Of the ranks that hold a part, the least loaded writes it."""
+        axes, own = {"everyone": self._mesh.everyone, "replicas": self._mesh.replicas}, {}
+        loads = {holders: [0] * axis.size for holders, axis in axes.items() if axis}
         for name, part in sorted(state.tensors.items(), key=lambda item: (-item[1].shape.numel(), item[0])):
-            writer = self._world.rank
-            if part.replicated:
-                writer = loads.index(min(loads))
-                loads[writer] += part.shape.numel()
-            if writer == self._world.rank:
+            if axis := axes.get(part.holders):
+                writer = (load := loads[part.holders]).index(min(load))
+                load[writer] += sum(view.numel() for view in part.views.values())
+            if not axis or writer == axis.rank:
                 own[name] = part
         views = [view for part in own.values() for view in part.views.values()]
         forms = [(view.shape, view.dtype) for view in views]

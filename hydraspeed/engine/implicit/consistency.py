@@ -3,7 +3,9 @@
 In most steps this only adds a few flags to a message that is sent anyway.
 """
 
+import math
 import zlib
+from itertools import cycle
 from typing import NamedTuple
 
 import torch
@@ -14,7 +16,7 @@ from hydraspeed.engine.model.half_weights import gradient_type
 from hydraspeed.engine.model.same_start import OTHER_MODEL, hyperparameters
 from hydraspeed.engine.parameters import Entry, ParameterTable, parameters_of
 from hydraspeed.errors import ConfigError, TrainingError
-from hydraspeed.private.torch import without_subclasses
+from hydraspeed.private.torch import local_values, without_subclasses
 
 _FIRST_STEPS, _STEPS_BETWEEN_COMPARISONS = 3, 100
 # Relative to a weight's norm. Kernels that are not deterministic may part the ranks by a little.
@@ -35,12 +37,11 @@ class StepCheck:
 
     def __init__(self, table: ParameterTable, exchange: Exchange) -> None:
         self._table = table
-        self._world = exchange.world
+        self._world, self._exchange = exchange.world, exchange
         self.note_weights()
 
     def note_weights(self) -> None:
         """From here on, a change to a weight is the script's."""
-        # At stage 3 a weight exists only once, so the ranks cannot have different ones.
         whole = (entry for entry in self._table if not entry.is_dtensor)
         with without_subclasses():
             self._versions = {entry: entry.parameter._version for entry in whole}
@@ -59,7 +60,7 @@ class StepCheck:
             advice = "A scheduler that follows the loss needs the same value on all ranks."
             self._world.require_same(hyperparameters(self._table.optimizer), advice, TrainingError)
         if agreed.edited and self._world.size > 1:
-            self._require_same_weights([entry for entry in self._versions if entry.used])
+            self._require_same_weights([entry for entry in self._table if entry.used])
         held = [self._table[each] for each in parameters_of(self._table.optimizer)]
         if all(entry.is_outside and not entry.used for entry in held) and (
             trained_elsewhere := next((entry for entry in self._table if entry.used), None)
@@ -71,19 +72,18 @@ class StepCheck:
 
     @torch.no_grad()
     def _require_same_weights(self, entries: list[Entry]) -> None:
-        if not entries:
+        shards = self._exchange.shards
+        # Shards are compared only with their replicas'. So each place in a group has numbers of its own.
+        places = shards.size if self._exchange.replicas and any(each.is_dtensor for each in entries) else 1
+        if not (entries := [entry for entry in entries if self._exchange.replicas or not entry.is_dtensor]):
             return
-        weights = [entry.parameter for entry in entries]
-        sums, norms = (
-            torch.stack(
-                [*(each.sum(dtype=gradient_type(each)) for each in weights), *torch._foreach_norm(weights)]
-            )
-            .view(2, -1)
-            .tolist()
-        )
-        extremes = self._world.max([*sums, *(-total for total in sums), *norms])
-        for number, entry in enumerate(entries):
-            highest, negated_lowest, norm = extremes[number :: len(entries)]
+        weights = [local_values(each.parameter) if each.is_dtensor else each.parameter for each in entries]
+        figures = [*(each.sum(dtype=gradient_type(each)) for each in weights), *torch._foreach_norm(weights)]
+        sums, norms = torch.stack([each.to(self._exchange.device) for each in figures]).view(2, -1).tolist()
+        table = torch.full((places, 3, len(entries)), -math.inf, dtype=torch.float64, device="cpu")
+        table[shards.rank % places] = table.new_tensor([sums, [-total for total in sums], norms])
+        extremes = table.new_tensor(self._world.max(table.flatten().tolist())).view_as(table).mT.flatten(0, 1)
+        for entry, (highest, negated_lowest, norm) in zip(cycle(entries), extremes.tolist()):
             if highest + negated_lowest > _DRIFT * norm:
                 raise TrainingError(
                     f"The ranks' weights have come apart: the sum of {entry.name} lies between {-negated_lowest:g} "

@@ -81,16 +81,16 @@ class ImplicitEngine(Engine):
         with self.external_backward.own_pass(), self.edits.paused():
             super().backward(loss, last=last, retain_graph=retain_graph)
 
-    def reduce(self, flags: T = None) -> T:  # type: ignore[assignment]
+    def reduce(self, flags: T = None, across_replicas: bool = True) -> T:  # type: ignore[assignment]
         self.wait_for_params()
         self._check_hooks(
             accumulates=self.external_backward.divisor > 1
         )  # A script's passes may all be bare.
         with self.edits.paused():
             own = flags, self._needs_rebuilding(), self._check.flags(self.steps)
-            flags, needs_rebuilding, self._agreed = super().reduce(own)
+            flags, needs_rebuilding, self._agreed = super().reduce(own, across_replicas)
             if needs_rebuilding:
-                self._reduce(self.rebuild(), None)
+                self._reduce(self.rebuild(), None, across_replicas)
         return flags
 
     def step(self) -> bool:

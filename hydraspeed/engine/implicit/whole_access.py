@@ -13,6 +13,7 @@ from hydraspeed.engine.optim.scaling import LossScale
 from hydraspeed.engine.parallel.fsdp.collectives import all_gather_whole
 from hydraspeed.engine.parallel.fsdp.strategy import FullySharded
 from hydraspeed.engine.parallel.fsdp.unit import ShardedParameter
+from hydraspeed.engine.parallel.replicas import average_replicas
 from hydraspeed.private.torch import local_values
 
 # How long a rank waits for the others, when a script uses a parameter between passes.
@@ -58,6 +59,8 @@ class WholeAccess:
         else:
             self.lockstep.meet(where)
         self._fsdp.wait_for_fsdp()
+        if is_gradient and len(parameter.values):
+            average_replicas([local_values(dtensor)], self._exchange)
         # Detached, since autograd forbids edits of a view that was made under no_grad.
         whole = all_gather_whole(dtensor, self._exchange).detach()
         return whole.div_(self._loss_scale.value) if is_gradient else whole

@@ -26,7 +26,7 @@ def gradient_norm(table: ParameterTable, exchange: Exchange) -> float:
     total = _square_sum(gradient_values(table.replicated()), exchange.accelerator)
     if any(entry.shards is not None for entry in table):
         own = _square_sum(gradient_values(table.shards()), exchange.accelerator)
-        total += sum(term for [term] in exchange.world.all_gather([own]))
+        total += exchange.sum_over_shards([own])[0]
     return math.sqrt(total)
 
 

@@ -1,8 +1,8 @@
 """Masters for optimizers that need whole matrices, such as Muon, Adafactor and LAMB.
 
-Each parameter has one owner, which alone keeps its state. The gradient is reduced in shards as ever, so every
-stage and wire type works. The shards then travel to the owner, and the new weights back, each way in one
-all-to-all that carries about 1/N of the model from a rank.
+Each parameter has one owner in each shard group, which alone keeps its state. The gradient is reduced in shards as
+ever, so every stage and wire type works. The shards then travel to the owner, and the new weights back, each way in
+one all-to-all that carries about 1/N of the model from a rank.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +18,7 @@ from hydraspeed.engine.parameters import Entry, Master, Shard
 class WholeMasters:
     def __init__(self, exchange: Exchange, offload: bool, weights_are_sharded: bool) -> None:
         self._exchange = exchange
-        self._world = exchange.world
+        self._world, self._group = exchange.world, exchange.mesh.shards
         self._device = HOST if offload else exchange.device
         self._is_on_host = offload and exchange.accelerator.is_gpu
         # If not, the master is the user's parameter itself.
@@ -27,21 +27,21 @@ class WholeMasters:
         # For what this rank owns: the ranges that each rank has shards of.
         self._ranges: dict[Entry, list[list[slice]]] = {}
         # Frozen parameters are dealt on their own, as they have no state until they are trained.
-        self._loads = {trained: [0] * self._world.size for trained in (False, True)}
+        self._loads = {trained: [0] * self._group.size for trained in (False, True)}
 
     def add(self, entries: Sequence[Entry]) -> None:
         own = {
             number: [slice(shard.start, shard.start + len(shard.weight)) for shard in entry.shards or ()]
             for number, entry in enumerate(entries)
         }
-        by_rank = self._world.all_gather_object(own)
+        by_rank = self._world.all_gather_object(own)[: self._group.size]
         trained = self._world.broadcast_object([entry.parameter.requires_grad for entry in entries])
         for number, entry in sorted(enumerate(entries), key=lambda pair: -pair[1].parameter.numel()):
             loads = self._loads[trained[number]]
             owner = self._owners[entry] = loads.index(min(loads))
             loads[owner] += entry.parameter.numel()
             entry.masters = []
-            if owner == self._world.rank:
+            if owner == self._group.rank:
                 self._ranges[entry] = [ranges[number] for ranges in by_rank]
                 entry.masters = [Master(self._new_master(entry), None)]
 
@@ -89,7 +89,7 @@ class WholeMasters:
 
     def _shards(self, entries: Sequence[Entry], values: Callable[[Shard], Tensor]) -> list[list[Tensor]]:
         """For each rank, this rank's shards of what that one owns."""
-        by_owner: list[list[Tensor]] = [[] for _ in range(self._world.size)]
+        by_owner: list[list[Tensor]] = [[] for _ in range(self._group.size)]
         for entry in entries:
             by_owner[self._owners[entry]] += map(values, entry.shards or ())
         return by_owner
@@ -98,7 +98,7 @@ class WholeMasters:
         self, entries: Sequence[Entry], values: Callable[[Tensor], Tensor]
     ) -> list[list[Tensor]]:
         """For each rank, the parts of what this rank owns that match that one's shards."""
-        by_rank: list[list[Tensor]] = [[] for _ in range(self._world.size)]
+        by_rank: list[list[Tensor]] = [[] for _ in range(self._group.size)]
         for entry in entries:
             for master, _ in entry.masters:
                 flat = values(master).reshape(-1)

@@ -211,10 +211,11 @@ class FlatGradients:
         for index in self.layout.members[bucket]:
             self._take_in_if_replaced(index, in_flight)
         self._reduced.add(bucket)
+        values = cut(self._flat, self.layout.buckets[bucket])
         if len(padding := self._padding[bucket]):
             # The codec turns a whole block to NaN if one value is not finite, padding included.
-            self._flat.index_fill_(0, padding, 0)
-        return cut(self._flat, self.layout.buckets[bucket]), id
+            values.index_fill_(0, padding, 0)
+        return values, id
 
     def after_round(self) -> None:
         pass

@@ -56,7 +56,8 @@ class Layout:
         gaps = [range(span.stop, start) for span, start in zip(self.spans, starts, strict=False)]
         positions: list[list[int]] = [[] for _ in self.buckets]
         for gap in filter(None, gaps):
-            positions[gap.start // len(self.buckets[0])] += gap
+            bucket, start = divmod(gap.start, len(self.buckets[0]))
+            positions[bucket] += range(start, start + len(gap))
         return [torch.tensor(each, dtype=torch.long) for each in positions]
 
 

@@ -44,6 +44,10 @@ class Slurm(Launcher):
         self.submissions: list[Submission] = []
         self._show: Callable[[Event], None] = lambda event: None
 
+    @property
+    def ranks_per_node(self) -> int:
+        return self.settings.ranks
+
     def submit(self, job: Job) -> None:
         # While a multirun has jobs waiting, one more would exceed launch.max_jobs.
         waiting = [
