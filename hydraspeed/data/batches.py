@@ -1,20 +1,20 @@
 """From sample numbers to micro-batches on the device."""
 
-import copy
-import dataclasses
 import signal
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import ConcatDataset, DataLoader
 
+from hydraspeed.accelerator import accelerator_of
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.data.balancing import balance_by_length
 from hydraspeed.data.costs import Costs
 from hydraspeed.data.mixture import Mixture
 from hydraspeed.data.order import Order, Sample
 from hydraspeed.data.randomness import SeededReader
+from hydraspeed.data.transfer import pinned
 from hydraspeed.launch.signals import STOP_SIGNALS
 from hydraspeed.tasks.protocol import Dataset, Task
 
@@ -125,15 +125,16 @@ class Batches(torch.utils.data.Dataset[list[MicroBatch]]):
     def load(
         self, lists: Iterable[list[Request]], workers: int, device: torch.device
     ) -> Iterator[list[MicroBatch]]:
-        if not workers and device.type == "cpu":
+        pins = accelerator_of(device).is_gpu
+        if not workers and not pins:
             return map(self.__getitem__, lists)
         loader = DataLoader(
             self,
             batch_size=None,
             sampler=lists,
-            collate_fn=_unchanged,
+            collate_fn=_ToBePinned if pins else _unchanged,
             num_workers=workers,
-            pin_memory=device.type == "cuda",
+            pin_memory=pins,
             worker_init_fn=_ignore_stop_signals,
             # Otherwise the loader would draw a seed from the model's generator.
             generator=torch.Generator(),
@@ -164,6 +165,16 @@ class Prefetcher:
         return ready
 
 
+class _ToBePinned:
+    """A DataLoader calls this method, and with workers on a thread of its own."""
+
+    def __init__(self, micro_batches: Any) -> None:
+        self._micro_batches = micro_batches
+
+    def pin_memory(self) -> list[MicroBatch]:
+        return [each._replace(batch=pinned(each.batch)) for each in self._micro_batches]
+
+
 def _unchanged(micro_batches: Any) -> Any:
     return micro_batches
 
@@ -172,26 +183,3 @@ def _ignore_stop_signals(worker: int) -> None:
     # SLURM signals every process of a job, and the rank needs its workers until it has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-
-
-def to_device(value: Any, device: torch.device) -> Any:
-    """Move the tensors of a batch, however they are nested."""
-    if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=True)
-    if isinstance(value, MutableMapping):
-        moved = copy.copy(value)
-        moved.update({key: to_device(item, device) for key, item in value.items()})
-        return moved
-    if hasattr(value, "to"):  # PackedSequence, graph batches and the like know best.
-        return value.to(device)
-    if isinstance(value, Mapping):
-        return {key: to_device(item, device) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [to_device(item, device) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        holder = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(holder, field.name, to_device(getattr(value, field.name), device))
-        return holder
-    return value

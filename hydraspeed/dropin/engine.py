@@ -163,7 +163,7 @@ class DeepSpeedEngine(Weights, nn.Module):
         loader = build_loader(
             dataset, world, mbs, collate, drop_last, data_sampler, num_local_io_workers or 0
         )
-        loader.pin_memory &= pin_memory
+        loader.pins &= pin_memory
         return loader
 
     def empty_partition_cache(self) -> None:

@@ -6,11 +6,17 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from hydraspeed.comm.world import World
+from hydraspeed.data.transfer import pinned
 from hydraspeed.errors import ConfigError
 
 
 class Loader(DataLoader[Any]):
     """A rank's micro-batches. As in DeepSpeed, each epoch has the same order unless `set_epoch` is called."""
+
+    pins = False
+
+    def __iter__(self) -> Any:
+        return map(pinned, super().__iter__()) if self.pins else super().__iter__()
 
     @property
     def data_sampler(self) -> Any:
@@ -35,13 +41,8 @@ def build_loader(
         )
     if sampler is None:
         sampler = DistributedSampler(dataset, world.size, world.rank)
-    pinned = world.device.type == "cuda"
-    return Loader(
-        dataset,
-        mbs,
-        sampler=sampler,
-        num_workers=workers,
-        collate_fn=collate,
-        drop_last=drop_last,
-        pin_memory=pinned,
+    loader = Loader(
+        dataset, mbs, sampler=sampler, num_workers=workers, collate_fn=collate, drop_last=drop_last
     )
+    loader.pins = world.accelerator.is_gpu
+    return loader

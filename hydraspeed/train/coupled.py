@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hydraspeed.data.batches import MicroBatch, to_device
+from hydraspeed.data.batches import MicroBatch
 from hydraspeed.data.randomness import seed_everything
+from hydraspeed.data.transfer import to_device
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.model.repeats import differ, excerpt
 from hydraspeed.engine.model.rewind import Rewind

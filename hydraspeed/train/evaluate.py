@@ -10,9 +10,10 @@ from torch.utils.data import Subset
 
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.schema import Settings
-from hydraspeed.data.batches import Batches, MicroBatch, to_device, validation_requests
+from hydraspeed.data.batches import Batches, MicroBatch, validation_requests
 from hydraspeed.data.order import derive_seed
 from hydraspeed.data.randomness import seed_everything, seed_group
+from hydraspeed.data.transfer import to_device
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.state import broadcast_buffers
 from hydraspeed.errors import ConfigError

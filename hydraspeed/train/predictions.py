@@ -7,9 +7,10 @@ from typing import Any
 
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.schema import Settings
-from hydraspeed.data.batches import to_device, validation_requests
+from hydraspeed.data.batches import validation_requests
 from hydraspeed.data.order import derive_seed
 from hydraspeed.data.randomness import seed_everything, seed_group
+from hydraspeed.data.transfer import to_device
 from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import to_json

@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hydraspeed.comm.shared_errors import suppress_if_on_all
-from hydraspeed.data.batches import Batches, Request, to_device
+from hydraspeed.data.batches import Batches, Request
 from hydraspeed.data.order import Sample
 from hydraspeed.data.randomness import seed_everything
+from hydraspeed.data.transfer import to_device
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.model.rewind import Rewind
 from hydraspeed.errors import ConfigError, TrainingError

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from hydraspeed.comm.world import World
 from hydraspeed.config.schema import Settings
-from hydraspeed.data.batches import MicroBatch, to_device
+from hydraspeed.data.batches import MicroBatch
 from hydraspeed.data.order import derive_seed
 from hydraspeed.data.randomness import seed_group
+from hydraspeed.data.transfer import to_device
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.per_loss import PerLossGradients
 from hydraspeed.tasks.protocol import Task

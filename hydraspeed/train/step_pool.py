@@ -6,9 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hydraspeed.data.batches import MicroBatch, to_device
+from hydraspeed.data.batches import MicroBatch
 from hydraspeed.data.order import derive_seed
 from hydraspeed.data.randomness import seed_everything
+from hydraspeed.data.transfer import to_device
 from hydraspeed.engine.engine import Engine
 from hydraspeed.tasks.pooling import PoolingTask
 

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from hydraspeed.comm.codec import WIRE_DTYPES
 from hydraspeed.config.schema import Settings
-from hydraspeed.data.batches import MicroBatch, to_device
+from hydraspeed.data.batches import MicroBatch
 from hydraspeed.data.randomness import seed_group, seed_step
+from hydraspeed.data.transfer import to_device
 from hydraspeed.engine.model.placement import promote
 from hydraspeed.engine.optim.sparse import fit_gradients
 from hydraspeed.engine.parameters import ParameterTable

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hydraspeed.config.schema import ScheduleSettings
-from hydraspeed.data.batches import Prefetcher, to_device
+from hydraspeed.data.batches import Prefetcher
 from hydraspeed.data.order import Order
+from hydraspeed.data.transfer import to_device
 from hydraspeed.train.schedule import rate_factor
 
 
