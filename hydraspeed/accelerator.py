@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -96,6 +97,10 @@ class Accelerator:
     def fork_rng(self) -> AbstractContextManager[None]:
         return torch.random.fork_rng([])
 
+    def settle_tf32(self) -> bool:
+        """Whether fp32 products may round their inputs to 10 bits. From here on, the answer holds for all kinds."""
+        return False
+
     def has_values(self, tensor: Tensor) -> bool:
         return not tensor.is_meta
 
@@ -175,6 +180,12 @@ class Cuda(Accelerator):
     def fork_rng(self) -> AbstractContextManager[None]:
         return torch.random.fork_rng([self.device])
 
+    def settle_tf32(self) -> bool:
+        # By default only cuDNN may, so the switch for matrix products is the one that says what the user wants.
+        if not (is_wanted := bool(torch.backends.cuda.matmul.fp32_precision == "tf32")):
+            torch.backends.cudnn.allow_tf32 = False
+        return is_wanted
+
 
 @cache
 def accelerator_of(device: torch.device) -> Accelerator:
@@ -187,18 +198,26 @@ def pack_in_slabs(sizes: Sequence[int]) -> tuple[list[int], list[tuple[int, int]
     torch rounds each block of pinned memory up to a power of two, so the slabs are such powers, and are filled.
     """
     padded = [-(-size // _SLAB_ALIGNMENT) * _SLAB_ALIGNMENT or _SLAB_ALIGNMENT for size in sizes]
-    slabs, filled, places, left = list[int](), list[int](), [(0, 0)] * len(sizes), sum(padded)
-    for number in sorted(range(len(sizes)), key=padded.__getitem__, reverse=True):
-        size = padded[number]
-        slab = next((slab for slab, used in enumerate(filled) if used + size <= slabs[slab]), len(slabs))
-        if slab == len(slabs):
-            unplaced = max(left - (sum(slabs) - sum(filled)), 1)
-            slabs.append(max(1 << (unplaced.bit_length() - 1), 1 << (size - 1).bit_length()))
-            filled.append(0)
-        places[number] = slab, filled[slab]
-        filled[slab] += size
-        left -= size
-    return slabs, places
+
+    def power_for(slab: list[int]) -> int:
+        return 1 << (sum(padded[each] for each in slab) - 1).bit_length()
+
+    def pack(all_in_one: list[int]) -> list[list[int]]:
+        """Or, if that takes less, what fits in a slab of half the size, and then the rest."""
+        room, fitting, rest = power_for(all_in_one) // 2, list[int](), list[int]()
+        for each in all_in_one:
+            (fitting if (fits := padded[each] <= room) else rest).append(each)
+            room -= padded[each] * fits
+        split = [fitting, *pack(rest)] if fitting else [all_in_one]
+        return min([all_in_one], split, key=lambda slabs: sum(map(power_for, slabs)))
+
+    slabs = pack(sorted(range(len(sizes)), key=padded.__getitem__, reverse=True)) if sizes else []
+    places = {
+        each: (number, start)
+        for number, slab in enumerate(slabs)
+        for each, start in zip(slab, accumulate((padded[each] for each in slab), initial=0), strict=False)
+    }
+    return list(map(power_for, slabs)), [places[each] for each in range(len(sizes))]
 
 
 def set_sched_batch() -> None:

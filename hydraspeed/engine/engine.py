@@ -65,6 +65,7 @@ class Engine:
         self.table = ParameterTable(model, optimizer)
         half = WIRE_DTYPES[settings.precision] if settings.half_weights else None
         dtype, accelerator = prepare(self.table, world, half)
+        self.uses_tf32 = accelerator.settle_tf32()
         require_same_start(self.table, settings, world)
         self.exchange, self.device = Exchange(settings, world, dtype, accelerator), accelerator.device
         self.assignment, self.sharded_optimizer, self._param_sync = self._make_parts()

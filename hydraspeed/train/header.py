@@ -18,8 +18,9 @@ def describe(settings: Settings, plan: BatchPlan, workload: "Workload", engine: 
         1, parameters
     )
     precision = f"{'held and ' * settings.half_weights}computed in {settings.precision}"
+    precision += ", with TF32 products" * (engine.uses_tf32 and settings.precision == "fp32")
     nodes = world.size // world.local_size
-    where = "GPUs, over NCCL" if world.device.type == "cuda" else "CPUs, over gloo"
+    where = "GPUs, over NCCL" if world.accelerator.is_gpu else "CPUs, over gloo"
     exact = plan.size == plan.mbs * plan.gas * plan.ranks
     unit = "groups of" if plan.group else "mbs"
     product = f"{unit} {plan.mbs} × gas {plan.gas} × {plan.ranks} rank{'s' * (plan.ranks > 1)}"

@@ -24,8 +24,10 @@ class Difference(NamedTuple):
         return not self.error <= self.allowed
 
 
-def tolerance_of(settings: Settings, ranks: int) -> float:
-    return _ROUNDING[settings.precision] + (_ROUNDING[settings.for_engine().wire_type] if ranks > 1 else 0)
+def tolerance_of(settings: Settings, ranks: int, uses_tf32: bool) -> float:
+    # TF32 has fp16's digits.
+    passes = _ROUNDING["fp16" if uses_tf32 and settings.precision == "fp32" else settings.precision]
+    return passes + (_ROUNDING[settings.for_engine().wire_type] if ranks > 1 else 0)
 
 
 def compare_gradients(

@@ -94,7 +94,7 @@ class Comparison:
         if reference is not None and updated:
             reference.task.run = run
             reference.load(before, buffers)
-            finding = self._check_gradients(reference, gradients, step)
+            finding = self._check_gradients(reference, gradients, step, engine.uses_tf32)
             update = compare_updates(after, reference.updated(gradients), before)
             if update.is_mismatch and not finding.difference.is_mismatch:
                 finding = Finding(step, "update", update)
@@ -104,11 +104,11 @@ class Comparison:
         synchronize(task.run, self._world)
         return self._world.broadcast_object(finding)
 
-    def _check_gradients(self, reference: Reference, found: Tensors, step: int) -> Finding:
+    def _check_gradients(self, reference: Reference, found: Tensors, step: int, uses_tf32: bool) -> Finding:
         plan, precision = self._plan, self._settings.precision
         one_rank = plan_batch(plan.size, None, None, 1, plan.group)
         split = self._split(self._plain, one_rank, step, [0], balanced=False)
-        whole, tolerance = reference.run(split, step), tolerance_of(self._settings, plan.ranks)
+        whole, tolerance = reference.run(split, step), tolerance_of(self._settings, plan.ranks, uses_tf32)
         # Noise that a task draws itself depends on the split, so then the reference takes the same split and draws.
         is_random = compare_gradients(
             reference.run(split, -step).gradients, whole.gradients, 1e-4

@@ -77,6 +77,8 @@ class Operations(TorchDispatchMode):
             inputs, runs_on_device = [], ends_on_device
         self._was_on_device = is_launched = runs_on_device or ends_on_device
 
+        if is_launched and name == "convolution" and torch.backends.cudnn.conv.fp32_precision == "tf32":
+            args = [*map(_as_tf32, args[:2]), *args[2:]]
         with _device_generator() if is_launched and _draws(func) else nullcontext():
             result = func(*args, **kwargs)
         outputs = tensors_in([result])
@@ -128,6 +130,14 @@ def _waits(func, named, tensors):
     if named.get("output_size") is not None and func._opname == "repeat_interleave":
         return False
     return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+
+
+def _as_tf32(tensor):
+    return (
+        (tensor.view(torch.int32) & -(1 << 13)).view(torch.float32)
+        if tensor.dtype == torch.float32
+        else tensor
+    )
 
 
 @contextmanager
