@@ -17,9 +17,9 @@ MB = 1 << 20
 
 
 def peak_mb(device: torch.device) -> float:
-    """On CUDA what the allocator has reserved; on a CPU the process's resident memory."""
+    """On a CPU the process's resident memory. On CUDA its tensors', without a cache that would yield to them."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device) / MB
+        return torch.cuda.max_memory_allocated(device) / MB
     if sys.platform == "linux":
         return status_mb("VmHWM")
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / MB
