@@ -44,7 +44,17 @@ def install():
         get_backend,
         get_backend,
     )
+    # gloo may do a copy of its own only then.
+    dist.Work.wait = _unobserved(dist.Work.wait)
     dist.new_group = distributed_c10d.new_group = new_group
+
+
+def _unobserved(function):
+    def call(*args, **options):
+        with torch._C._DisableTorchDispatch():
+            return function(*args, **options)
+
+    return call
 
 
 def check(func, named):

@@ -113,7 +113,11 @@ class OddState(torch.optim.Optimizer):
                     7: each.new_ones(()),
                     "mode": "on",
                 }
-                state |= {"mask": each > 0, "count": torch.tensor(2**40 + 1), "history": deque(maxlen=2)}
+                state |= {
+                    "mask": each > 0,
+                    "count": torch.tensor(2**40 + 1, device="cpu"),
+                    "history": deque(maxlen=2),
+                }
                 state["nested"] = {"pair": [each.clone(), (each.new_zeros(1, dtype=torch.uint8),)]}
             state["history"].append(each.grad.clone())
             for key in ("rows", "a/b", 7):
