@@ -17,6 +17,10 @@ class CheckpointError(TrainingError):
     """A checkpoint could not be written, or is damaged."""
 
 
+class DiskFullError(CheckpointError):
+    """Or a quota has been reached."""
+
+
 def root_cause(error: BaseException) -> BaseException:
     while error.__cause__ is not None:
         error = error.__cause__

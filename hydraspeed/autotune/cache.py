@@ -27,10 +27,10 @@ def folder() -> Path:
 def key_for(conditions: dict[str, Any], workload: "Workload") -> str:
     """Every rank calls this. The seed and the learning rate change no timing, so they are left out."""
     import torch
-    from torch.utils._pytree import tree_leaves
 
     from hydraspeed.data.batches import Request
     from hydraspeed.data.order import Sample
+    from hydraspeed.private.torch import tree_leaves
 
     world, model = workload.world, workload.model
     [first] = workload.training[[Request([Sample(0, 0)], dummy=False)]]

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from hydraspeed.data.batches import Batches, Request
 from hydraspeed.data.order import Sample
+from hydraspeed.private.torch import tree_leaves
 from hydraspeed.tasks.protocol import Dataset, Task
 
 _FEWEST_SAMPLES, _MOST_SAMPLES, _SECONDS = 16, 256, 0.25

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hydraspeed.engine.implicit.operations import describes, name_of, writes
 from hydraspeed.engine.parameters import Entry
+from hydraspeed.private.torch import tree_leaves, tree_map_only, without_subclasses
 
 
 class Use(Enum):
@@ -49,7 +49,7 @@ class LazyGrad(Tensor):
             each for each in tree_leaves((args, kwargs)) if isinstance(each, LazyGrad)
         ]
         if describes(func):
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclasses():
                 return func(first if first.covered is None else first.covered, *args[1:], **kwargs)
         use = _use_of(func, args, kwargs, is_alone=not others)
         targets = {id(each) for each in tree_leaves((args[:1], kwargs.get("out")))}

@@ -1,10 +1,12 @@
 """A job's view of the rank that it runs on."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from hydraspeed.comm.world import World
 from hydraspeed.launch.heartbeat import Heartbeat
 from hydraspeed.launch.signals import TIME_LIMIT, StopRequest
+from hydraspeed.private.torch import while_compiling
 from hydraspeed.tracking.events import Events
 
 
@@ -18,10 +20,7 @@ class Rank:
 
     def excuse_compiling(self) -> None:
         """A new shape can start the compiler in any step. `torch.compiler.reset` undoes this."""
-        from torch._dynamo import callback
-
-        callback.on_compile_start(lambda _: setattr(self.heartbeat.signs, "compiling", True))
-        callback.on_compile_end(lambda _: setattr(self.heartbeat.signs, "compiling", False))
+        while_compiling(partial(setattr, self.heartbeat.signs, "compiling"))
 
     def agreed_signal(self) -> int:
         """The stop signal that any rank has had, or 0. Every rank calls this."""

@@ -143,6 +143,14 @@ def is_compiled(module: torch.nn.Module) -> bool:
     )
 
 
+def while_compiling(tell: Callable[[bool], None]) -> None:
+    """It is told when the compiler starts and ends, until `torch.compiler.reset`."""
+    from torch._dynamo import callback
+
+    callback.on_compile_start(lambda _: tell(True))
+    callback.on_compile_end(lambda _: tell(False))
+
+
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
@@ -172,3 +180,20 @@ def reset_fsdp(modules: Sequence[Any]) -> None:
             group._training_state, group._all_gather_result = idle, None
             group._post_forward_indices.clear()
             group.reshard()
+
+
+# torch has no type for these errors.
+
+
+def is_a_short_write(error: BaseException) -> bool:
+    """torch.save reports a failed write as a wrong position in its archive, and drops the reason."""
+    return "unexpected pos" in str(error) or "file write failed" in str(error)
+
+
+def refuses_saved_tensors_hooks(error: BaseException) -> bool:
+    """As torch.func's transforms do."""
+    return "support saved tensor hooks" in str(error)
+
+
+def met_a_freed_storage(error: BaseException) -> bool:
+    return "for storage of size 0" in str(error)

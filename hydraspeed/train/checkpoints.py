@@ -1,6 +1,5 @@
 """A run's checkpoints: which to resume from, and which to keep."""
 
-import re
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from hydraspeed.engine.checkpoint.checkpointer import Checkpointer
 from hydraspeed.engine.checkpoint.reader import Checkpoint
 from hydraspeed.engine.checkpoint.shared_folder import require_shared
 from hydraspeed.engine.engine import Engine
-from hydraspeed.errors import CheckpointError, ConfigError
+from hydraspeed.errors import CheckpointError, ConfigError, DiskFullError
 from hydraspeed.launch.rank import Rank
 from hydraspeed.launch.slurm.time_limit import TimeLimit
 from hydraspeed.train.rebuilt import Unchanged
@@ -88,8 +87,8 @@ class Checkpoints:
                 self._checkpointer.wait()
             except CheckpointError as error:
                 deadline = deadline or time.monotonic() + disk.FULL_DISK_S
-                no_room = re.search("No space left|quota", str(error))
-                if not self._rank.world.broadcast_object(bool(no_room) and time.monotonic() < deadline):
+                no_room = isinstance(error, DiskFullError)
+                if not self._rank.world.broadcast_object(no_room and time.monotonic() < deadline):
                     raise
                 self._pending_since, self._next_best_step = None, self.best_step
                 time.sleep(1)

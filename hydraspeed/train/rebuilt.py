@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from hydraspeed.config.schema import Settings
 from hydraspeed.data.randomness import seed_everything
@@ -17,6 +16,7 @@ from hydraspeed.engine.checkpoint.state import weight_part
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.state import live_state
 from hydraspeed.errors import ConfigError
+from hydraspeed.private.torch import TorchDispatchMode
 from hydraspeed.tasks.protocol import Task
 
 # By the name of each weight that a checkpoint has left out: its fingerprint as built, and its type in the run.

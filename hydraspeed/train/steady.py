@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from hydraspeed.private.torch import OpOverload, TorchDispatchMode
 
 Arguments = dict[str, Any]
 # Below most chances and above most, so that what happens only now and then does happen with one of them.
@@ -95,7 +96,7 @@ class Steady(TorchDispatchMode):
         return found and found[1]
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not isinstance(function, torch._ops.OpOverload) or function.namespace != "aten":
+        if not isinstance(function, OpOverload) or function.namespace != "aten":
             return function(*args, **kwargs or {})
         name = function.overloadpacket.__name__.strip("_").removesuffix("_like")
         # cuDNN insists on a rate above 0 for the state, which a recurrent layer in eval mode then leaves unused.

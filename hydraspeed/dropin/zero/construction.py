@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hydraspeed.comm.process_groups import init_world
@@ -26,7 +25,7 @@ from hydraspeed.dropin.zero.marks import mark
 from hydraspeed.engine.implicit.operations import describes, name_of
 from hydraspeed.engine.model.half_weights import HALF_TYPES
 from hydraspeed.errors import ConfigError, TrainingError
-from hydraspeed.private.torch import is_held_by_torch, view_count
+from hydraspeed.private.torch import is_held_by_torch, tree_leaves, view_count, without_subclasses
 
 # Smaller ones save too little memory to be worth a collective for each use.
 FEWEST_VALUES = 1 << 16
@@ -250,7 +249,7 @@ class _GatheredOnUse:
                 return _alias_of(first)
             # Whoever asks for the address may read from it. The engine only looks for shared memory.
             if describes(func) and (name not in _ADDRESSES or _built[first].is_handed_over):
-                with torch._C.DisableTorchFunctionSubclass():
+                with without_subclasses():
                     return func(*args, **kwargs or {})
         _gather_for_use([each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)])
         return func(*args, **kwargs or {})
@@ -282,7 +281,7 @@ def _parameter_of(tensor: Any) -> Any:
 
 
 def _alias_of(parameter: Tensor) -> Tensor:
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         alias = parameter.detach().as_subclass(_Alias)
     alias.parameter, _built[parameter].aliases[alias] = parameter, None
     return alias

@@ -19,6 +19,7 @@ from hydraspeed.engine.implicit.sharded_weights import GuardedShard, OriginalPar
 from hydraspeed.engine.implicit.whole_access import WholeAccess
 from hydraspeed.engine.parallel.fsdp.unit import ShardedParameter
 from hydraspeed.errors import ConfigError, TrainingError
+from hydraspeed.private.torch import default_store
 
 # How long the rank that has edited whole weights waits for the others.
 PATIENCE_S = 120.0
@@ -132,7 +133,7 @@ def _edits_shared(parameters: list[Tensor], editor: int | None) -> Iterator[None
         before = [each.to("cpu", copy=True) for each in views if is_editor]
         yield
     place = _next_place(parameters, editor)
-    store = dist.PrefixStore(place, dist.distributed_c10d._get_default_store())
+    store = dist.PrefixStore(place, default_store())
     if is_editor:
         pairs = enumerate(zip(parameters, before, strict=True))
         edited = [number for number, (now, then) in pairs if not torch.equal(now.detach().cpu(), then)]

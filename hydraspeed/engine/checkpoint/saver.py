@@ -16,12 +16,13 @@ from torch import Tensor
 
 from hydraspeed import ownership
 from hydraspeed.comm.exchange import Exchange
-from hydraspeed.disk import exists_now, wait_until
+from hydraspeed.disk import exists_now, is_full, wait_until
 from hydraspeed.engine.checkpoint.format import VALUES, fingerprint
 from hydraspeed.engine.checkpoint.parts import Part, PartSavePlanner
 from hydraspeed.engine.checkpoint.shared_folder import require_shared
-from hydraspeed.errors import CheckpointError
+from hydraspeed.errors import CheckpointError, DiskFullError
 from hydraspeed.files import write_json
+from hydraspeed.private.torch import is_a_short_write
 from hydraspeed.stored import FORMAT, LATEST, MANIFEST
 
 
@@ -100,7 +101,8 @@ class Saver:
         except (dcp.CheckpointException, Exception) as error:
             if first:
                 ownership.clear_work_folders(folder.parent, re.escape(folder.name))
-            self._error = CheckpointError(f"The checkpoint {folder} could not be written: {_cause(error)}")
+            cause = _cause(error)
+            self._error = type(cause)(f"The checkpoint {folder} could not be written: {cause}")
             self._error.__cause__ = error
             if not threading.main_thread().is_alive():  # Nobody is left to raise it.
                 print(self._error, file=sys.stderr)
@@ -120,7 +122,7 @@ class Saver:
         try:
             own = work()
         except Exception as error:
-            own = CheckpointError(str(error) or type(error).__name__)  # Not every error can be pickled.
+            own = _cause(error)  # Not every error can be pickled.
         results: list[Any] = [None] * self._world.size
         dist.all_gather_object(results, own, group=self._world.checkpoint_group)
         for result in results:
@@ -154,11 +156,13 @@ def _publish(partial: Path, folder: Path, files: list[dict[str, Any]], mark_late
     ownership.clear_work_folders(folder.parent, re.escape(folder.name))
 
 
-def _cause(error: BaseException) -> str:
+def _cause(error: BaseException) -> CheckpointError:
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
-    text = str(error)
-    # torch.save reports a failed write as a wrong position in its archive, and drops the reason.
-    if "unexpected pos" in text or "file write failed" in text:
-        return "a write fell short. The disk is full (No space left on device), or a quota has been reached."
-    return text
+    if isinstance(error, CheckpointError):
+        return error
+    if is_a_short_write(error):
+        return DiskFullError(
+            "a write fell short. The disk is full (No space left on device), or a quota has been reached."
+        )
+    return (DiskFullError if is_full(error) else CheckpointError)(str(error) or type(error).__name__)

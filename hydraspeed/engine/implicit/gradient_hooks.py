@@ -14,6 +14,7 @@ from torch import Tensor
 from hydraspeed.accelerator import accelerator_of
 from hydraspeed.engine.parameters import Entry
 from hydraspeed.errors import TrainingError
+from hydraspeed.private.torch import without_subclasses
 
 # The sizes of the trial gradients. The larger meets any clamp, and still fits in fp16.
 _SMALL, _LARGE = 2.0**-5, 2.0**10
@@ -21,7 +22,7 @@ _SMALL, _LARGE = 2.0**-5, 2.0**10
 
 def check_hooks(weights: Mapping[Tensor, Entry], may_add: bool) -> None:
     """Has each new hook tried when it next runs. `may_add`: a term that it adds, as a decay, counts just once."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         for weight, entry in weights.items():
             kinds = (
                 (weight._backward_hooks, _Checked),

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hydraspeed.engine.implicit.master_edits import edit_copies
 from hydraspeed.engine.implicit.operations import describes, name_of, takes_only_the_form
@@ -20,7 +19,7 @@ from hydraspeed.engine.implicit.watched import is_arithmetic_edit
 from hydraspeed.engine.implicit.whole_access import WholeAccess
 from hydraspeed.engine.model.half_weights import HALF_TYPES
 from hydraspeed.engine.parallel.fsdp.unit import ShardedParameter
-from hydraspeed.private.torch import share_local_values
+from hydraspeed.private.torch import share_local_values, tree_leaves, tree_map_only, without_subclasses
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,7 @@ def _mark(tensor: Tensor, kind: type, origin: Origin) -> Tensor:
 
 
 def _natively(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         return func(*args, **kwargs)
 
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._pytree import tree_leaves
 
 from hydraspeed.engine.aliases import bytes_of
 from hydraspeed.engine.implicit.operations import describes
 from hydraspeed.engine.parameters import Entry, ParameterTable
 from hydraspeed.errors import TrainingError
+from hydraspeed.private.torch import has_storage, tree_leaves, without_subclasses
 
 
 class StaleViews:
@@ -48,7 +48,7 @@ class StaleViews:
         if not left:
             return
         for each in gc.get_objects():
-            if type(each) is Tensor and each.layout == torch.strided and torch._C._has_storage(each):
+            if type(each) is Tensor and each.layout == torch.strided and has_storage(each):
                 own = bytes_of(each)
                 for name, span in left.get(each.untyped_storage(), ()):
                     if max(own.start, span.start) < min(own.stop, span.stop):
@@ -71,7 +71,7 @@ class _StaleView(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if describes(func) and func is not Tensor.__repr__:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclasses():
                 return func(*args, **kwargs or {})
         name = next(
             (vars(each)["_name"] for each in tree_leaves((args, kwargs)) if type(each) is cls), "a weight"

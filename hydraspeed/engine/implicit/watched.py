@@ -12,11 +12,11 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hydraspeed.engine.aliases import bytes_of
 from hydraspeed.engine.implicit.operations import name_of, writes
 from hydraspeed.engine.model.half_weights import HALF_TYPES
+from hydraspeed.private.torch import tree_leaves, tree_map_only, without_subclasses
 
 _ARITHMETIC = re.compile(
     r"_*(foreach_)?[ri]?(add|sub|subtract|mul|multiply|div|divide|truediv|true_divide|neg|pow|lerp|addcmul|addcdiv"
@@ -45,7 +45,7 @@ class _Watched:
     @classmethod
     def __torch_function__(cls, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclasses():
                 return func(*args, **kwargs or {})
         return _dispatch(func, args, kwargs or {})
 
@@ -71,7 +71,7 @@ class _Derived(_Watched, Tensor):
 
 
 def plain(tensor: Tensor) -> Tensor:
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         return tensor.detach()
 
 
@@ -103,7 +103,7 @@ def _as_plain(tensors: list[Any]) -> Iterator[None]:
 def _dispatch(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     watched = {id(each): each for each in tree_leaves((args, kwargs)) if isinstance(each, _Watched)}
     if not watched:  # It lies in a container that we cannot look into.
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             return func(*args, **kwargs)
     with _as_plain(list(watched.values())):
         if not writes(func, kwargs):
@@ -234,7 +234,7 @@ def _is_view_of(tensor: Tensor, weight: Tensor) -> bool:
     """Of a watched weight, as it is now: that may have got new memory, or have lost its engine."""
     if id(weight) not in owners:
         return False
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         is_half = tensor.dtype == weight.dtype and weight.dtype in HALF_TYPES
         if not is_half or tensor.untyped_storage() is not weight.untyped_storage():
             return False

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from hydraspeed.engine.model.repeats import differ, excerpt
 from hydraspeed.engine.model.rewind import Rewind
 from hydraspeed.errors import ConfigError
+from hydraspeed.private.torch import donate_buffers
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -41,12 +42,9 @@ def recompute(model: nn.Module, blocks: Sequence[nn.Module] | None = None) -> No
 
 def compile_blocks(model: nn.Module, blocks: Sequence[nn.Module] | None, retain_graph: bool) -> None:
     """Block by block: equal blocks share one compilation, and gradients still arrive, and leave, in turn."""
-    from torch._functorch import config
-
     # An earlier trial's shapes would make this model's dynamic, and use up the allowed recompilations.
     torch.compiler.reset()
-    # A compiled backward pass otherwise overwrites what the forward pass saved, and cannot run twice.
-    config.donated_buffer = not retain_graph
+    donate_buffers(not retain_graph)  # Or a compiled backward pass could not run twice.
     for block in _required(model, blocks, "compile"):
         block.forward = torch.compile(block.forward)
 

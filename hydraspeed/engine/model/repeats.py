@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from hydraspeed.private.torch import tree_leaves
 
 _VALUES = 4096
 

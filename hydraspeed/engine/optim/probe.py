@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from hydraspeed.accelerator import Accelerator
 from hydraspeed.engine.optim.kernels import step_class
 from hydraspeed.engine.parameters import parameters_of
+from hydraspeed.private.torch import TorchDispatchMode, tree_leaves
 
 # Only these classes themselves. No trial can show that an unknown one never looks at a tensor's shape.
 _ELEMENTWISE = (

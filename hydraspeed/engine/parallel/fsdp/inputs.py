@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hydraspeed.private.torch import is_in_func_transform, keeping_version
+
 
 class _Writable(torch.autograd.Function):
     @staticmethod
@@ -24,7 +26,7 @@ class _Writable(torch.autograd.Function):
 def call_with_writable_inputs(
     forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+    if not torch.is_grad_enabled() or is_in_func_transform():
         return forward(*args, **kwargs)
     aliases: list[tuple[Tensor, Tensor, int]] = []
 
@@ -38,6 +40,6 @@ def call_with_writable_inputs(
     for view, alias, version in aliases:
         if alias._version != version and view._base is not None:
             # The caller's tensor has the new values already. This gives it their history too.
-            with torch.autograd._unsafe_preserve_version_counter(alias):
+            with keeping_version(alias):
                 view._base.as_strided(view.shape, view.stride(), view.storage_offset()).copy_(alias)
     return result

@@ -17,7 +17,12 @@ from hydraspeed.engine.parallel.fsdp.lockstep import Lockstep
 from hydraspeed.engine.parallel.fsdp.plans import Plans
 from hydraspeed.engine.parallel.fsdp.saved_weights import SavedWeights
 from hydraspeed.engine.parallel.fsdp.unit import Unit
-from hydraspeed.private.torch import backward_pass, reset_fsdp
+from hydraspeed.private.torch import (
+    backward_pass,
+    met_a_freed_storage,
+    refuses_saved_tensors_hooks,
+    reset_fsdp,
+)
 
 T = TypeVar("T")
 
@@ -103,7 +108,7 @@ class Passes:
             with self._saved_weights.hooks():
                 yield
         except RuntimeError as error:
-            if "support saved tensor hooks" not in str(error):
+            if not refuses_saved_tensors_hooks(error):
                 raise
             self._lockstep.refuse(
                 f"At ZeRO stage 3, torch.func's transforms cannot run inside {unit.name}. Use "
@@ -123,7 +128,7 @@ class Passes:
             for request in filter(None, (unit.request for unit in self._units)):
                 request.wait()
             reset_fsdp([unit.module for unit in self._units])
-            if "for storage of size 0" in str(error):
+            if met_a_freed_storage(error):
                 self._lockstep.refuse(
                     "At ZeRO stage 3, the backward pass needs a block's weight that torch.func has saved where it "
                     "cannot be gathered again. Use torch.autograd.grad(..., create_graph=True), or stage 2."

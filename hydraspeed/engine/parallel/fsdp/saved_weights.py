@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from hydraspeed.engine.model.hooks import eager
 from hydraspeed.engine.parallel.fsdp.unit import Unit
+from hydraspeed.private.torch import is_in_func_transform, saved_tensors_hooks
 
 Unpack = Callable[[], Tensor]
 
@@ -25,10 +26,10 @@ class SavedWeights:
 
     @eager
     def hooks(self) -> AbstractContextManager[None]:
-        if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        if not torch.is_grad_enabled() or is_in_func_transform():
             return nullcontext()
         # Hooks do not nest by themselves, and those of checkpointing or offloading must go on working.
-        outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        outer = saved_tensors_hooks()
         return torch.autograd.graph.saved_tensors_hooks(
             lambda tensor: self._pack(tensor, outer), lambda unpack: unpack()
         )
