@@ -1,7 +1,7 @@
 """The types of the keys in conf/, where their defaults and meanings stand."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PrivateAttr, model_validator
 
@@ -185,6 +185,14 @@ class WandbSettings(Section):
     notes: str | None
 
 
+class Revision(NamedTuple):
+    """What `task.revision` was, and the commit that it stood for."""
+
+    model: str
+    asked: str | None
+    commit: str
+
+
 class Settings(Section):
     task: Target
     optim: Target
@@ -208,6 +216,16 @@ class Settings(Section):
     output_dir: str
     _given_task: GivenTask | None = None
     _left_out: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _revision: Revision | None = None
+
+    @property
+    def revision(self) -> Revision | None:
+        return self._revision
+
+    def with_revision(self, revision: Revision) -> Self:
+        copy = self.model_copy(update={"task": self.task | {"revision": revision.commit}})
+        copy._revision = revision
+        return copy
 
     @property
     def left_out(self) -> dict[str, Any]:

@@ -28,10 +28,9 @@ def locate(key: str, node: dict[str, Any]) -> Callable[..., Any]:
             "Its module must be installed, or lie in the working directory."
         ) from None
     parameters = inspect.signature(found).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for name in node:
-            if name not in parameters and not name.startswith("_"):
-                raise ConfigError(f"{key}.{name}: {path} takes no such argument. {suggest(name, parameters)}")
+    for name in node:
+        if name not in parameters and not name.startswith("_") and not takes(found, name):
+            raise ConfigError(f"{key}.{name}: {path} takes no such argument. {suggest(name, parameters)}")
     for name in node.keys() & parameters.keys():
         default, value = parameters[name].default, node[name]
         if (
@@ -44,6 +43,11 @@ def locate(key: str, node: dict[str, Any]) -> Callable[..., Any]:
                 "lists as [0.9, 0.99], without quotes."
             )
     return found
+
+
+def takes(maker: Callable[..., Any], name: str) -> bool:
+    parameters = inspect.signature(maker).parameters
+    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 def build(key: str, node: dict[str, Any], *args: Any) -> Any:
