@@ -6,6 +6,7 @@ number, so its steps have to go by what is missing.
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,7 @@ def as_in_cache_keys(conditions: Values) -> Values:
         "batch": without(conditions["batch"], balance=True, group_size=None),
         "comm": conditions["comm"] | {"bucket_mb": conditions["comm"]["bucket_mb"] or 8.0},
         "data": without(conditions["data"], weights={}),
-        "task": without(conditions["task"], router_loss=None, ignore_fields=None),
+        "task": without(conditions["task"], router_loss=None, ignore_fields=None, revision=_AnyCommit()),
         "zero": without(conditions["zero"], overlap=True, shard_size=None),
     }
 
@@ -96,6 +97,16 @@ class OneOf:
 
     def __repr__(self) -> str:
         return repr(self._values[0])
+
+
+class _AnyCommit:
+    """Or none. Format 1 did not keep a Hub model's, so a run takes the one that it is next resumed with."""
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or bool(re.fullmatch("[0-9a-f]{40}", str(other)))
+
+    def __repr__(self) -> str:
+        return "None"
 
 
 # From format 1.
@@ -123,7 +134,7 @@ _CONFIG_1: Values = {
     "launch": {"max_jobs": 64},
 }
 _HF_LM_1: Values = {
-    **dict.fromkeys(["val_path", "chat_template", "ignore_fields", "router_loss"]),
+    **dict.fromkeys(["val_path", "chat_template", "ignore_fields", "router_loss", "revision"]),
     **dict.fromkeys(["pack", "from_scratch"], False),
     "lora": dict.fromkeys(["rank", "alpha", "targets"]),
 }
@@ -157,7 +168,8 @@ def _config_1(config: Values, path: Path) -> Values:
 
 def _identity_1(identity: Values) -> Values:
     """A key that is null may be left out. The task may be a user's subclass of hf_lm, whose config has grown."""
-    return dict.fromkeys(["task.pack", "task.from_scratch"], OneOf(None, False)) | _task_1(identity, "task.")
+    added = dict.fromkeys(["task.pack", "task.from_scratch"], OneOf(None, False))
+    return {**added, "task.revision": _AnyCommit(), **_task_1(identity, "task.")}
 
 
 def _conditions_1(conditions: Values) -> Values:

@@ -1,6 +1,7 @@
 """`task=hf_lm`: fine-tunes a Hugging Face causal model on texts or conversations, whole or with LoRA."""
 
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from hydraspeed.tasks.hf.export import (
     save_generation_config,
     save_tokenizer,
 )
+from hydraspeed.tasks.hf.hub import HubModel
 from hydraspeed.tasks.hf.init_weights import fresh_model
 from hydraspeed.tasks.hf.layout import Weights
 from hydraspeed.tasks.hf.lora import Adapter, lora_of
@@ -51,6 +53,7 @@ class FineTuning:
         ignore_fields: list[str] | None = None,
         router_loss: float | None = None,
         rules: int = 2,
+        revision: str | None = None,
     ) -> None:
         """`rules` say how data is read and what is trained. A migration gives a stored run those it began under."""
         require_fraction(val_fraction=val_fraction)
@@ -60,7 +63,7 @@ class FineTuning:
         for name, flag in (("pack", pack), ("from_scratch", from_scratch)):
             if not isinstance(flag, bool):
                 raise ConfigError(f"task.{name}: must be true or false, not {flag!r}.")
-        self._pretrained, self._pack = Pretrained(model, strict=rules >= 2), pack
+        self._pretrained, self._pack = Pretrained(model, revision, strict=rules >= 2), pack
         self._template = (
             None
             if chat_template is None
@@ -80,6 +83,17 @@ class FineTuning:
             raise ConfigError(f"task.router_loss: must be a number of at least 0, not {router_loss!r}.")
         self._router_loss = 0.0 if router_loss is None and rules < 2 else router_loss
         self._data = Data(self._pretrained, reader, path, val_path, val_fraction, context, self._template)
+
+    def hub_model(self) -> HubModel | None:
+        return self._pretrained.hub
+
+    def download(self) -> None:
+        if hub := self._pretrained.hub:
+            notices().facts["Revision"] = f"{hub.name} at {hub.commit}"
+            with suppress(ConfigError):  # A subclass with data of its own may need none.
+                self._pretrained.tokenizer  # noqa: B018
+            if not self._from_scratch:
+                self._pretrained.download()
 
     def build_model(self) -> nn.Module:
         return self._built(deferred=False)

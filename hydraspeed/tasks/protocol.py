@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset, default_collate
 
 from hydraspeed.config.given_task import GivenTask
-from hydraspeed.config.target import build
+from hydraspeed.config.target import build, locate, takes
 from hydraspeed.errors import ConfigError, nearest
 from hydraspeed.tasks.attributes import restored, state_of
+from hydraspeed.tasks.hf.hub import HubModel
 from hydraspeed.tasks.lint import lint
 from hydraspeed.tasks.pooling import Pool, PoolingTask, pooling
 from hydraspeed.tasks.run import Run, as_number
@@ -31,6 +32,12 @@ class Dataset(Protocol):
 @runtime_checkable
 class PretrainedTask(Protocol):
     """What `hf_lm` offers beyond the public methods, for models that are large or mostly frozen."""
+
+    def hub_model(self) -> HubModel | None:
+        """None for a folder."""
+
+    def download(self) -> None:
+        """Fetch all that a run will read from the Hub."""
 
     def build_deferred_model(self) -> nn.Module:
         """Its weights may stay in their files until the engine places them."""
@@ -52,7 +59,10 @@ class Task:
 
     def __init__(self, node: dict[str, Any], given: GivenTask | None = None) -> None:
         self.name = node["_target_"]
-        self._task = build("task", node) if given is None else given.load()
+        self._task = _built(node) if given is None else given.load()
+        self.hub_model = _hub_model_of(self._task)
+        if self.hub_model and node.get("revision") is not None:
+            self.hub_model.pin(node["revision"])
         self.run = Run()
         self._takes_run = {
             name for name in _GIVEN_THE_MODEL if self.has(name) and _names_run(getattr(self._task, name))
@@ -76,6 +86,15 @@ class Task:
             for name in ("build_model", "export", "export_lazily")
         }
         return self._task if len(owners) == 1 else None
+
+    @contextmanager
+    def downloading(self, is_first: bool) -> Iterator[None]:
+        """Around building the data sets. A node's first rank fills the Hub's cache, and the others only read it."""
+        if self.hub_model:
+            self.hub_model.downloads = is_first
+        yield
+        if self.hub_model:
+            self._task.download()
 
     @property
     def starts_pretrained(self) -> bool:
@@ -255,6 +274,20 @@ class Task:
     def _call(self, method: str, model: nn.Module, batch: Any) -> Any:
         run = {"run": self.run} if method in self._takes_run else {}
         return getattr(self._task, method)(model, batch, **run)
+
+
+def _built(node: dict[str, Any]) -> Any:
+    """A run stores its commit even for a subclass of hf_lm that takes no `revision`."""
+    rest = {key: value for key, value in node.items() if key != "revision"}
+    if "revision" in node and not takes(locate("task", rest), "revision"):
+        task = build("task", rest)
+        if _hub_model_of(task):
+            return task
+    return build("task", node)
+
+
+def _hub_model_of(task: object) -> HubModel | None:
+    return task.hub_model() if isinstance(task, PretrainedTask) else None
 
 
 def _names_run(method: Callable[..., Any]) -> bool:

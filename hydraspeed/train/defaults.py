@@ -9,7 +9,7 @@ from hydraspeed.errors import ConfigError
 from hydraspeed.migrations import read_config
 from hydraspeed.stored import flatten
 from hydraspeed.train import folder as folders
-from hydraspeed.train.saved import run_in
+from hydraspeed.train.saved import runs_around
 
 if TYPE_CHECKING:
     from hydraspeed.launch.rank import Rank
@@ -78,8 +78,7 @@ def stored(settings: Settings, rank: "Rank") -> Settings:
 
 
 def _of_the_run_at(path: Path) -> dict[str, Any]:
-    """By its folder, or that of a checkpoint."""
-    for run in (run_in(path), *path.parents[:2]):
+    for run in runs_around(path):
         if folders.read_record(run):
             return dict(flatten(read_config(run)))
     return {}

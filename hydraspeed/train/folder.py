@@ -149,8 +149,12 @@ def begin(
     # One job of a multirun may be resumed alone.
     labels = labels or record.get("labels")
     overridden = sorted({*overridden, *(record.get("overridden", ()) if has_results(folder) else ())})
+    revision = (has_results(folder) and record.get("revision")) or (
+        settings.revision and settings.revision._asdict()
+    )
     record = {"format": FORMAT, "kind": kind, "id": run_id, "code": code, "identity": identity}
     record |= {"labels": labels} if labels else {}
+    record |= {"revision": revision} if revision else {}
     record |= {"overridden": overridden} if overridden else {}
     record |= {"pass_size": size} if (size := stored_pass_size(folder)) else {}
     secrets.keep(settings.model_dump(), run_id)

@@ -55,6 +55,11 @@ def run_in(folder: Path) -> Path:
     return folder / "train" if not saved_steps(folder) and saved_steps(folder / "train") else folder
 
 
+def runs_around(path: Path) -> list[Path]:
+    """Where the run may be that `init.path` names: by its folder, or by a checkpoint or a file in it."""
+    return [run_in(path), *path.parents[:2]]
+
+
 def checkpoints_in(folder: Path, which: str = "last") -> list[Path]:
     """Of a run, or of a folder that the library has saved to. For `last`, older ones follow in case of damage."""
     if not folder.is_dir():

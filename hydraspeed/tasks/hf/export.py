@@ -24,8 +24,9 @@ _OTHER_FILES = (
 def export_adapter(pretrained: Pretrained, adapter: Adapter, out: Path) -> Path:
     """Under the names of the published class and of its text part. peft only warns of names that do not fit."""
     published, layers = pretrained.published()
-    config, base = adapter.config_for(published, layers), Path(pretrained.name)
-    config.base_model_name_or_path = str(base.absolute()) if base.is_dir() else pretrained.name
+    config, hub = adapter.config_for(published, layers), pretrained.hub
+    config.base_model_name_or_path = hub.name if hub else str(Path(pretrained.name).absolute())
+    config.revision = hub and hub.commit
     config.inference_mode = True
     write_safetensors(out / ADAPTER, adapter.tensors(layers) | adapter.tensors({}))
     config.save_pretrained(str(out))

@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from hydraspeed.errors import ConfigError
+from hydraspeed.tasks.hf.hub import HubModel
 from hydraspeed.tasks.hf.layout import Layout, Weights, are_equal, as_saved, tied_names
 from hydraspeed.tasks.notices import notices
 from hydraspeed.tasks.tensor_files import READ_VALUES, LazyTensor, read_safetensors
@@ -28,9 +30,9 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 class Pretrained:
-    """Creating it reaches for neither transformers nor the network."""
+    """Creating it reaches for neither transformers nor the network. A Hub model is read from its cache's folder."""
 
-    def __init__(self, name: str, strict: bool = True) -> None:
+    def __init__(self, name: str, revision: str | None = None, strict: bool = True) -> None:
         """`strict` refuses a model whose training or export could not be right. A stored run may go on with one."""
         if importlib.util.find_spec("transformers") is None:
             raise ConfigError("task=hf_lm needs transformers. Install it with: pip install 'hydraspeed[hf]'")
@@ -41,7 +43,12 @@ class Pretrained:
             raise ConfigError(f"task.model: {folder} holds no config.json. save_pretrained() writes one.")
         if not folder.is_dir() and (folder.exists() or not _HUB_NAME.fullmatch(name)):
             raise ConfigError(f"task.model: {name} is neither a folder nor a name such as owner/model.")
+        if folder.is_dir() and revision is not None:
+            raise ConfigError(
+                f"task.revision is for a model on the Hugging Face Hub, and {folder} is a folder."
+            )
         self.name, self._strict = str(folder), strict
+        self.hub = None if folder.is_dir() else HubModel(name, revision)
 
     @cached_property
     def config(self) -> Any:
@@ -59,18 +66,34 @@ class Pretrained:
 
     @cached_property
     def tokenizer(self) -> Any:
+        if self.hub and self.hub.downloads:
+            # Only transformers knows which files it is made of. All ranks then read them in the same way.
+            with self._explaining("tokenizer"):
+                _transformers().AutoTokenizer.from_pretrained(
+                    self.name, revision=self.hub.commit, trust_remote_code=False
+                )
         tokenizer = self._load("AutoTokenizer", "tokenizer")
         # Where its files are missing, transformers makes up an empty one.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise ConfigError(f"task.model: {self.name} holds no tokenizer. Save one beside the model.")
+            advice = self.hub.way_to_fetch(self.hub.commit) if self.hub else "Save one beside the model."
+            raise ConfigError(f"task.model: {self.name} holds no tokenizer. {advice}")
         return tokenizer
 
     def settings(self) -> dict[str, Any]:
         """As they are in its config.json."""
-        return dict(json.loads(self._file("config.json").read_bytes()))  # type: ignore[union-attr]
+        return dict(json.loads((self._folder / "config.json").read_bytes()))
+
+    def download(self) -> None:
+        """All that building the model reads."""
+        for name in ("generation_config.json", "adapter_config.json"):
+            self._file(name)
+        self._weight_files  # noqa: B018
+        if named := self.settings().get("transformers_weights"):
+            self._shards(named)
 
     def load_model(self, loader: str = "AutoModelForCausalLM") -> Any:
         """In fp32 on every device, also if its files are quantized."""
+        self.download()
         config, options = self._load("AutoConfig", "config"), {}
         if (quantization := self._quantization) is not None:
             # transformers would decide by the device, and train through kernels that pass no gradients.
@@ -197,7 +220,7 @@ class Pretrained:
                 f"task.model: {self.name} has an encoder, without which its decoder would be another model than "
                 "the one that an export loads as. hf_lm trains models that have only a decoder."
             )
-        if Path(self.name, "adapter_config.json").exists():
+        if self._file("adapter_config.json"):
             raise ConfigError(
                 f"task.model: {self.name} holds a model and an adapter. Merge the two, or move the adapter away."
             )
@@ -223,18 +246,13 @@ class Pretrained:
         return self._load("GenerationConfig", "generation config")
 
     def files_like(self, patterns: Sequence[str]) -> list[Path]:
-        folder = self._file("config.json").parent  # type: ignore[union-attr]
-        if not Path(self.name).is_dir():
-            from huggingface_hub import snapshot_download
+        if self.hub:
+            self.hub.fetch_like(patterns)
+        return sorted({path for pattern in patterns for path in self._folder.glob(pattern) if path.is_file()})
 
-            try:
-                # The cache's folder has the name of the commit.
-                snapshot_download(self.name, revision=folder.name, allow_patterns=list(patterns))
-            except OSError:
-                notices().note(
-                    f"The Hub cannot be reached: of the other files of {self.name}, the cache's are taken."
-                )
-        return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+    @property
+    def _folder(self) -> Path:
+        return self.hub.folder if self.hub else Path(self.name)
 
     @cached_property
     def _whole_config(self) -> Any:
@@ -260,38 +278,44 @@ class Pretrained:
 
     @cached_property
     def _weight_files(self) -> list[Path]:
-        for name in ("model.safetensors", "pytorch_model.bin"):
-            if (whole := self._file(name)) is not None:
-                return [whole]
-            if (index := self._file(f"{name}.index.json")) is not None:
-                from transformers.utils.hub import get_checkpoint_shard_files
+        wholes = ("model.safetensors", "pytorch_model.bin")
+        names = (whole + ending for whole in wholes for ending in ("", ".index.json"))
+        return next(filter(None, map(self._shards, names)), [])
 
-                with self._explaining("weights"):
-                    return sorted(map(Path, get_checkpoint_shard_files(self.name, str(index))[0]))
-        return []
+    def _shards(self, name: str) -> list[Path]:
+        """A file of weights, or those that an index lists. Empty if there is no such file."""
+        if (path := self._file(name)) is None or path.suffix != ".json":
+            return [path] if path else []
+        with self._explaining("weights"), ThreadPoolExecutor(8) as threads:
+            names = sorted({*json.loads(path.read_bytes())["weight_map"].values()})
+            list(threads.map(self._file, names))
+        return sorted(self._folder / each for each in names)
 
     def _file(self, name: str) -> Path | None:
-        with self._explaining("weights"):
-            path = _transformers().utils.cached_file(
-                self.name, name, _raise_exceptions_for_missing_entries=False
-            )
-        return None if path is None else Path(path)
+        if self.hub:
+            with self._explaining(f"file {name}"):
+                self.hub.fetch(name)
+        return path if (path := self._folder / name).is_file() else None
 
     def _load(self, loader: str, what: str, **options: Any) -> Any:
         with self._explaining(what):
             # Left open, trust_remote_code would put a question to a rank that has no terminal.
             return getattr(_transformers(), loader).from_pretrained(
-                self.name, trust_remote_code=False, **options
+                str(self._folder), trust_remote_code=False, **options
             )
 
     @contextmanager
     def _explaining(self, what: str) -> Iterator[None]:
         try:
             yield
+        except ConfigError:
+            raise
         except (OSError, ValueError, ImportError, SafetensorError) as error:
             reason = str(error).strip().partition("\n")[0]
-            lead = "" if Path(self.name).is_dir() else ", which is not a folder, from the Hugging Face Hub"
-            raise ConfigError(f"task.model: cannot load the {what} of {self.name}{lead}: {reason}") from None
+            advice = f"\n{self.hub.way_to_fetch(self.hub.commit)}" if self.hub else ""
+            raise ConfigError(
+                f"task.model: cannot load the {what} of {self.name}: {reason}{advice}"
+            ) from None
 
 
 def _looks_ahead(config: Any) -> bool:
