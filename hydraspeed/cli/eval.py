@@ -22,6 +22,7 @@ from hydraspeed.migrations import read_config, read_stored
 from hydraspeed.stored import CONFIG, SUMMARY, flatten
 from hydraspeed.train.eval_job import EvalJob
 from hydraspeed.train.folder import read_record
+from hydraspeed.train.revision import pinned
 from hydraspeed.train.saved import checkpoints_in, run_in
 
 _VAL_PATH = "task.val_path"
@@ -49,6 +50,7 @@ def eval(folder: Path, split: str, which: str, words: list[str]) -> None:
     launcher = launcher_for(settings)
     settings.for_engine().ranks_in_a_shard_group(launcher.ranks, launcher.ranks_per_node)
     check_classes(settings, set())
+    settings = pinned(settings, launcher.once, {})
     size = record["identity"]["batch.size"]
     plan = _plan(settings, command, size, launcher.ranks, read_stored(run / SUMMARY).get("mbs"))
     execution = Execution(

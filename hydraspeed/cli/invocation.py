@@ -22,6 +22,8 @@ class Invocation:
     new_folder: str = field(default_factory=_new_folder)
     # The output folder, once the config has been composed.
     folder: str | None = None
+    # What its jobs' Hub models have resolved to.
+    commits: dict[tuple[str, str | None], str] = field(default_factory=dict)
 
 
 CURRENT: ContextVar[Invocation] = ContextVar("invocation")

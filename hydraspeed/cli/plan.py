@@ -15,12 +15,14 @@ from hydraspeed.plan.forecast import GPU_RUNTIME_MB, USABLE_MEMORY, PlannerFaile
 from hydraspeed.plan.limit import cluster_of, limit_of
 from hydraspeed.plan.summary import Summary
 from hydraspeed.tracking.terminal import Terminal, complain
+from hydraspeed.train.revision import with_stored_commit
 
 
 def plan(words: list[str], memory_gb: float | None, as_json: bool) -> None:
     if memory_gb is not None and not 0 < memory_gb < math.inf:
         raise ConfigError(f"--memory-gb: must be a number above 0, not {memory_gb:g}.")
     command, settings = single_run(words, "plan")
+    settings = with_stored_commit(settings)
     cluster = cluster_of(settings.launch)
     settings.batch.plan(cluster.ranks)
     settings.for_engine().ranks_in_a_shard_group(cluster.ranks, cluster.ranks_per_node)

@@ -1,5 +1,6 @@
 """Hydra's sweeper for `autotune`: turns the swept overrides into variants, and runs one job over them."""
 
+from dataclasses import replace
 from itertools import islice, product
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from hydraspeed.config.support import UnsupportedError
 from hydraspeed.errors import ConfigError
 from hydraspeed.tracking.terminal import complain
 from hydraspeed.train.folder import has_results, read_record
+from hydraspeed.train import revision
 
 MAX_VARIANTS = 256
 # In a sweep's definition, this adds a variant only where it differs: from stage 1 on, with nodes of several ranks.
@@ -45,12 +47,13 @@ def sweep(context: HydraContext, config: DictConfig, arguments: list[str]) -> No
     )
     if _NODE_OR_NOT in defined and has_groups and not began_without:
         variants += [_by_node(each) for each in variants if each.settings.zero.stage]
-    for each in variants:
-        each.settings.for_engine().ranks_in_a_shard_group(launcher.ranks, launcher.ranks_per_node)
-    space = Space(tuple(variants), launcher.ranks)
     checked: set[str] = set()
-    for variant in variants:
+    for number, variant in enumerate(variants):
+        variant.settings.for_engine().ranks_in_a_shard_group(launcher.ranks, launcher.ranks_per_node)
         check_classes(variant.settings, checked)
+        settings = revision.pinned(variant.settings, launcher.once, invocation.get().commits)
+        variants[number] = replace(variant, settings=settings)
+    space = Space(tuple(variants), launcher.ranks)
     command = invocation.current()
     training = command.single_run().without(
         "autotune", "output_dir", "batch.size", "batch.mbs", "batch.gas", "hydra"

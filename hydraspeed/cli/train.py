@@ -20,6 +20,7 @@ from hydraspeed.migrations import read_stored
 from hydraspeed.stored import SUMMARY
 from hydraspeed.train.job import TrainingJob
 from hydraspeed.train.monitor import key_that_needs_validation
+from hydraspeed.train.revision import pinned
 from hydraspeed.train.summary import objective
 
 
@@ -62,10 +63,11 @@ def plan_run(
     if settings.trainer.eval_samples == 0 and (asking := key_that_needs_validation(settings, command.keys)):
         raise ConfigError(f"{asking} needs validation, which trainer.eval_samples=0 turns off.")
     launcher = launcher_for(settings)
-    job = TrainingJob(settings, launcher.ranks, command, labels=labels)
     settings.batch.plan(launcher.ranks)
     settings.for_engine().ranks_in_a_shard_group(launcher.ranks, launcher.ranks_per_node)
     check_classes(settings, set() if checked is None else checked)
+    settings = pinned(settings, launcher.once, invocation.get().commits)
+    job = TrainingJob(settings, launcher.ranks, command, labels=labels)
     return Execution(AutoBatchJob(job) if tuned else job, launcher)
 
 

@@ -12,6 +12,7 @@ from hydraspeed.config.batch import ceil_div
 from hydraspeed.config.launch import SlurmSettings
 from hydraspeed.errors import ConfigError
 from hydraspeed.tracking.terminal import say
+from hydraspeed.train.revision import pinned
 from hydraspeed.verify.job import VerifyJob
 
 
@@ -23,6 +24,7 @@ def verify(words: list[str]) -> None:
     launcher = launcher_for(settings)
     settings.for_engine().ranks_in_a_shard_group(launcher.ranks, launcher.ranks_per_node)
     check_classes(settings, set())
+    settings = pinned(settings, launcher.once, {})
     plan = settings.batch.plan(launcher.ranks)
     if settings.batch.mbs == "auto":
         settings = settings.with_batch(plan.size, ceil_div(plan.largest_share, 2))

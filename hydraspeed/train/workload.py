@@ -71,10 +71,11 @@ class Workload:
     def _build_sets(self, settings: Settings, split: str) -> None:
         seed_everything(self._seed, self.world.device)
         self.task = Task(settings.task, settings.given_task)
-        # Always these, in this order: a task may draw its data from the seed, or size its model by it.
-        self._sets = {"train": self.task.training_sets(), "val": self.task.held_out_sets("val")}
-        if split not in self._sets:
-            self._sets[split] = self.task.held_out_sets(split)
+        with self.task.downloading(is_first=self.world.local_rank == 0):
+            # Always these, in this order: a task may draw its data from the seed, or size its model by it.
+            self._sets = {"train": self.task.training_sets(), "val": self.task.held_out_sets("val")}
+            if split not in self._sets:
+                self._sets[split] = self.task.held_out_sets(split)
 
     def serves(self, settings: Settings) -> bool:
         return self._key == (settings.task, settings.seed)
