@@ -5,18 +5,24 @@ import json
 import os
 import re
 import shutil
+from fnmatch import fnmatch
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import hydraspeed
+from hydraspeed.cli.single_run import single_run
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.fork_server import ForkServer
 from hydraspeed.migrations import read_config
+from hydraspeed.tasks.hf.hub import TOKENIZER_FILES
 from hydraspeed.tasks.hf_lm import FineTuning
 from hydraspeed.tasks.protocol import Task
+from hydraspeed.train.revision import pinned
 from tests import warm
 from tests.commands import ROOT, here, losses, summary
 from tests.data.released.write import RUNS
@@ -107,8 +113,8 @@ def test_a_run_stays_on_its_commit_when_the_hub_moves_on(hub, model, versions, c
     second = hub.push(model, versions[1], "release", "v2")
     command(f"{words} trainer.steps=1 output_dir=later").ok()
     assert commit_of(tmp_path / "later") == second
-    command(f"{words} trainer.steps=2 output_dir=run").ok()
     hub.requests.clear()
+    command(f"{words} trainer.steps=2 output_dir=run").ok()
     command(f"{words} trainer.steps=3 output_dir=run", offline=True).ok()
     command("export run adapter", offline=True).ok()
     assert not hub.requests
@@ -208,10 +214,29 @@ def test_what_cannot_be_had_is_explained(hub, model, versions, command, tmp_path
         (f"task.revision={'a' * 40}", False, f"has no branch, tag or commit '{'a' * 40}'"),
         ("task.model=owner/absent", False, "there is no such model"),
         ("", True, f"hf download {model}"),
-        ("+launch.env.HF_HUB_OFFLINE=1", False, "the cache lacks it"),
     ]:
         refused = command(f"{WORDS} task.model={model} {words} output_dir=run", offline)
         assert refused.status == 2 and message in " ".join(refused.output.split())
+
+
+@pytest.mark.slow
+def test_a_revision_is_resolved_with_the_variables_that_the_ranks_will_have(hub, group, model, versions):
+    def resolve(*words):
+        _, settings = single_run(["task=hf_lm", f"task.model={model}", *words], "plan")
+        return pinned(settings, lambda work: work(), {}).task["revision"]
+
+    first = hub.push(model, versions[0])
+    group.run(resolve)
+    hub.push(model, versions[1])
+    assert group.run(resolve, "+launch.env.HF_HUB_OFFLINE=1")[0] == first
+
+
+def test_every_file_that_a_tokenizer_may_read_is_fetched():
+    sources = (path.read_text() for path in Path(transformers.__file__).parent.rglob("tokenization_*.py"))
+    tables = [table for text in sources for table in re.findall(r"(?is)vocab_files_names = \{(.*?)\}", text)]
+    names = set(re.findall(r': "([^"]+)"', " ".join(tables)))
+    assert "merges.txt" in names
+    assert not [name for name in names if not any(fnmatch(name, each) for each in TOKENIZER_FILES)]
 
 
 def test_a_revision_that_can_mean_nothing_is_refused(versions):

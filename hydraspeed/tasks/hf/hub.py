@@ -5,12 +5,18 @@ import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from hydraspeed.errors import ConfigError
-from hydraspeed.tasks.notices import notices
+
+# All that a tokenizer of transformers may read. The library's own download asks the Hub at each load.
+TOKENIZER_FILES = (
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "*.jinja"),
+    *("*vocab*.json", "vocab.txt", "merges.txt", "dict.txt", "bpe.codes", "tekken.json"),
+    *("*.model", "tokenizer.model.*", "*.tiktoken", "*.spm", "*.tokenizer"),
+    *("emoji.json", "normalizer.json", "byte_maps.json", "word_shape.json", "word_pronunciation.json"),
+)
 
 
 class HubModel:
@@ -80,23 +86,12 @@ class HubModel:
             raise ConfigError(answer or f"task.model: cannot ask the Hub about {self.name}: {cause}")
         return answer
 
-    def fetch(self, file: str) -> None:
-        """If the commit has it, and it can be had. The cache remembers a file that is missing, too."""
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    def fetch(self, patterns: Sequence[str]) -> None:
+        """The client keeps a commit's list of files, so it asks only for those that exist and are not cached."""
+        from huggingface_hub import is_offline_mode, snapshot_download
 
-        if self.downloads and try_to_load_from_cache(self.name, file, revision=self.commit) is None:
-            with suppress(errors.EntryNotFoundError):
-                hf_hub_download(self.name, file, revision=self.commit)
-
-    def fetch_like(self, patterns: Sequence[str]) -> None:
-        from huggingface_hub import snapshot_download
-
-        try:
+        if self.downloads and not is_offline_mode():
             snapshot_download(self.name, revision=self.commit, allow_patterns=list(patterns))
-        except OSError:
-            notices().note(
-                f"The Hub cannot be reached: of the other files of {self.name}, the cache's are taken."
-            )
 
     def way_to_fetch(self, revision: str | None) -> str:
         option = f" --revision {revision}" if revision else ""

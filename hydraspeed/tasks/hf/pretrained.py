@@ -6,7 +6,6 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +17,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from hydraspeed.errors import ConfigError
-from hydraspeed.tasks.hf.hub import HubModel
+from hydraspeed.tasks.hf.hub import TOKENIZER_FILES, HubModel
 from hydraspeed.tasks.hf.layout import Layout, Weights, are_equal, as_saved, tied_names
 from hydraspeed.tasks.notices import notices
 from hydraspeed.tasks.tensor_files import READ_VALUES, LazyTensor, read_safetensors
@@ -66,12 +65,7 @@ class Pretrained:
 
     @cached_property
     def tokenizer(self) -> Any:
-        if self.hub and self.hub.downloads:
-            # Only transformers knows which files it is made of. All ranks then read them in the same way.
-            with self._explaining("tokenizer"):
-                _transformers().AutoTokenizer.from_pretrained(
-                    self.name, revision=self.hub.commit, trust_remote_code=False
-                )
+        self._fetch("tokenizer", TOKENIZER_FILES)
         tokenizer = self._load("AutoTokenizer", "tokenizer")
         # Where its files are missing, transformers makes up an empty one.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -246,8 +240,12 @@ class Pretrained:
         return self._load("GenerationConfig", "generation config")
 
     def files_like(self, patterns: Sequence[str]) -> list[Path]:
-        if self.hub:
-            self.hub.fetch_like(patterns)
+        try:
+            self._fetch("other files", patterns)
+        except ConfigError:
+            notices().note(
+                f"The Hub cannot be reached: of the other files of {self.name}, the cache's are taken."
+            )
         return sorted({path for pattern in patterns for path in self._folder.glob(pattern) if path.is_file()})
 
     @property
@@ -286,16 +284,21 @@ class Pretrained:
         """A file of weights, or those that an index lists. Empty if there is no such file."""
         if (path := self._file(name)) is None or path.suffix != ".json":
             return [path] if path else []
-        with self._explaining("weights"), ThreadPoolExecutor(8) as threads:
+        with self._explaining("weights"):
             names = sorted({*json.loads(path.read_bytes())["weight_map"].values()})
-            list(threads.map(self._file, names))
+        self._fetch("weights", names)
         return sorted(self._folder / each for each in names)
 
     def _file(self, name: str) -> Path | None:
+        if not (path := self._folder / name).is_file():
+            self._fetch(f"file {name}", [name])
+        return path if path.is_file() else None
+
+    def _fetch(self, what: str, patterns: Sequence[str]) -> None:
         if self.hub:
-            with self._explaining(f"file {name}"):
-                self.hub.fetch(name)
-        return path if (path := self._folder / name).is_file() else None
+            _transformers()  # For its silencing of the client.
+            with self._explaining(what):
+                self.hub.fetch(patterns)
 
     def _load(self, loader: str, what: str, **options: Any) -> Any:
         with self._explaining(what):
