@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from hydraspeed.tasks.hf.lora import Adapter, lora_of
 from hydraspeed.tasks.hf.lora_targets import untrained_tokens
 from hydraspeed.tasks.hf.packing import packed
 from hydraspeed.tasks.hf.passes import Batch, Passes, collate
+from hydraspeed.tasks.hf.planning import FullSamples, assumed_sets
 from hydraspeed.tasks.hf.pretrained import Pretrained
 from hydraspeed.tasks.hf.reader import reader_of
 from hydraspeed.tasks.lm import decay_matrices_only, draw
@@ -84,11 +86,22 @@ class FineTuning:
         self._router_loss = 0.0 if router_loss is None and rules < 2 else router_loss
         self._data = Data(self._pretrained, reader, path, val_path, val_fraction, context, self._template)
 
+    def plan_for(self, device_type: str) -> None:
+        self._passes.planned_device = device_type
+
+    @property
+    def _is_planned(self) -> bool:
+        return self._passes.planned_device is not None
+
+    @cached_property
+    def _assumed_sets(self) -> dict[str, FullSamples] | None:
+        return assumed_sets(self._pretrained, self._data.context, self._pack) if self._is_planned else None
+
     def hub_model(self) -> HubModel | None:
         return self._pretrained.hub
 
     def download(self) -> None:
-        if hub := self._pretrained.hub:
+        if (hub := self._pretrained.hub) and not self._is_planned:
             notices().facts["Revision"] = f"{hub.name} at {hub.commit}"
             with suppress(ConfigError):  # A subclass with data of its own may need none.
                 self._pretrained.tokenizer  # noqa: B018
@@ -105,6 +118,8 @@ class FineTuning:
         seed = int(torch.randint(2**31, (), device="cpu"))
         if self._from_scratch:
             model = fresh_model(self._pretrained, seed, deferred)
+        elif self._is_planned:
+            model = self._pretrained.skeleton()
         else:
             model = self._pretrained.deferred_model() if deferred else self._pretrained.load_model()
         model.config.use_cache = False
@@ -125,7 +140,7 @@ class FineTuning:
 
     def _tokens_to_train(self, model: nn.Module) -> list[int]:
         """Those that the data uses, going by samples from all over it, and that the base has not learnt."""
-        if self._rules < 2:
+        if self._rules < 2 or self._is_planned:
             return []
         used: set[int] = set()
         for samples in self._data.sets("train").values():
@@ -158,6 +173,8 @@ class FineTuning:
         }
 
     def build_dataset(self, split: str) -> Any:
+        if self._assumed_sets:
+            return self._assumed_sets.get(split)
         sets: dict[str, Any] = self._data.sets(split)
         # Validation has its samples one by one, which the passes join all the same.
         if self._pack and split == "train":

@@ -33,6 +33,9 @@ class Dataset(Protocol):
 class PretrainedTask(Protocol):
     """What `hf_lm` offers beyond the public methods, for models that are large or mostly frozen."""
 
+    def plan_for(self, device_type: str) -> None:
+        """From now on it runs on fake CPU tensors: it reads no weights, and takes the way that it would there."""
+
     def hub_model(self) -> HubModel | None:
         """None for a folder."""
 
@@ -86,6 +89,11 @@ class Task:
             for name in ("build_model", "export", "export_lazily")
         }
         return self._task if len(owners) == 1 else None
+
+    def plan_for(self, device_type: str) -> None:
+        """Before anything is built. A subclass of hf_lm is told too, whatever it overrides."""
+        if isinstance(self._task, PretrainedTask):
+            self._task.plan_for(device_type)
 
     @contextmanager
     def downloading(self, is_first: bool) -> Iterator[None]:

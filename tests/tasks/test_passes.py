@@ -89,7 +89,7 @@ def test_the_chunked_head_is_torchs_cross_entropy(count, bias, frozen):
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(head._CHUNK_LOGITS, "cpu", 1)
-        found = head.cross_entropy_sum(hidden, layer, targets)
+        found = head.cross_entropy_sum(hidden, layer, targets, "cpu")
     expected = torch.nn.functional.cross_entropy(layer(hidden), targets, reduction="sum")
     torch.testing.assert_close(found, expected)
     for factor in (0.5, 3.0):  # Twice, as over a retained graph.

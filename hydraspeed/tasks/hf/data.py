@@ -35,7 +35,7 @@ class Data:
         template: str | None,
     ) -> None:
         self._pretrained, self._reader, self._val_fraction = pretrained, reader, val_fraction
-        self._context, self._template = context, template
+        self.context, self._template = context, template
         self._held_out = {} if val_path is None else reader.sources(val_path, "task.val_path")
         training = reader.sources(path, "task.path")
         # Who names one file for both wants to score what is trained on.
@@ -130,9 +130,7 @@ class Data:
     def _read(self, sources: dict[str, Source]) -> Sets:
         sets = {}
         for name, (files, *_) in sources.items():
-            sets[name] = Corpus(
-                files, self._pretrained, self._reader, self._context, self._template
-            ).samples()
+            sets[name] = Corpus(files, self._pretrained, self._reader, self.context, self._template).samples()
             if not self._reader.is_earlier and sets[name].store.facts.get("next"):
                 self._require_most(files[0].key, sets[name].store.facts)
         return sets
@@ -140,12 +138,12 @@ class Data:
     def _require_most(self, key: str, facts: Facts) -> None:
         total, context = facts["conversations"], facts["chat_context"]
         most, of_all = _MOST_LOST * total, f"of the {total:,} conversations in {key}"
-        if self._context is None and facts["harmed"] > most and 2 * facts["cut"] >= facts["harmed"]:
+        if self.context is None and facts["harmed"] > most and 2 * facts["cut"] >= facts["harmed"]:
             raise ConfigError(
                 f"task.context: {facts['cut']:,} {of_all} are longer than {context:,} tokens, and would be cut. "
                 f"Give a higher task.context, or task.context={context} to cut them all the same."
             )
-        if facts["without_targets"] > most or (self._context is None and facts["harmed"] > most):
+        if facts["without_targets"] > most or (self.context is None and facts["harmed"] > most):
             raise ConfigError(
                 f"{key}: {facts['without_targets']:,} {of_all} would be left out. They have no answer within "
                 f"{context:,} tokens, or only one that is empty or marked as not to be learnt. Check the roles "

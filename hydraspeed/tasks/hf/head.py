@@ -9,13 +9,14 @@ from torch import Tensor, nn
 _CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
 
 
-def cross_entropy_sum(hidden: Tensor, head: nn.Linear, targets: Tensor) -> Tensor:
-    """`hidden` has one row for each target."""
+def cross_entropy_sum(hidden: Tensor, head: nn.Linear, targets: Tensor, device_type: str) -> Tensor:
+    """`hidden` has one row for each target. The chunks have the size that suits `device_type`."""
+    step = max(256, _CHUNK_LOGITS.get(device_type, 1 << 24) // len(head.weight))
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype
     with torch.autocast(kind, enabled=False):
         total: Tensor = _Chunked.apply(
-            hidden, head.weight, head.bias, targets, dtype, torch.is_grad_enabled()
+            hidden, head.weight, head.bias, targets, dtype, torch.is_grad_enabled(), step
         )
     return total
 
@@ -32,6 +33,7 @@ class _Chunked(torch.autograd.Function):
         targets: Tensor,
         dtype: torch.dtype,
         trains: bool,
+        step: int,
     ) -> Tensor:
         wide = torch.promote_types(dtype, torch.float32)
         for_hidden, for_weight, for_bias = (
@@ -39,7 +41,6 @@ class _Chunked(torch.autograd.Function):
             for each, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         )
         total, matrix = hidden.new_zeros((), dtype=wide), weight.to(dtype)
-        step = max(256, _CHUNK_LOGITS.get(hidden.device.type, 1 << 24) // len(weight))
         # One buffer for all chunks, since fresh memory costs as much as a pass over it.
         buffer = hidden.new_empty(min(step, len(targets)), len(weight), dtype=dtype)
         for start in range(0, len(targets), step):
@@ -71,4 +72,10 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        return *(each if each is None else each * factor for each in ctx.saved_tensors), None, None, None
+        return (
+            *(each if each is None else each * factor for each in ctx.saved_tensors),
+            None,
+            None,
+            None,
+            None,
+        )

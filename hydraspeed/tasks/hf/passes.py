@@ -1,6 +1,7 @@
 """The loss of a micro-batch, by the quickest way that gives what the model's plain pass does."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,9 @@ from hydraspeed.tasks.hf.varlen_attention import NAME, Row, joining
 from hydraspeed.tasks.lm import PADDING
 from hydraspeed.tasks.notices import notices
 from hydraspeed.tasks.pooling import current_pool
+
+# Of two tensors, with a tolerance.
+Comparison = Callable[[Tensor, Tensor, float], bool]
 
 
 class Batch(NamedTuple):
@@ -60,6 +64,8 @@ class Passes:
         # Found in the first pass, since at stage 3 the weights are at hand only inside one.
         self._shortcuts: Shortcuts | None = None
         self.balances_experts = False
+        # Under `plan`, the kind of device that the fake tensors stand for.
+        self.planned_device: str | None = None
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         pool = current_pool() if self.balances_experts and model.training else None
@@ -70,7 +76,10 @@ class Passes:
         else:
             where = (targets == PADDING).byte().argsort(stable=True)[: batch.target_count]
             total = cross_entropy_sum(
-                outputs.index_select(0, where), model.get_output_embeddings(), targets[where]
+                outputs.index_select(0, where),
+                model.get_output_embeddings(),
+                targets[where],
+                self._device_type(batch),
             )
         return {"lm": total} | router
 
@@ -79,9 +88,14 @@ class Passes:
         assert routing is not None
         return routing.tally()
 
+    def _device_type(self, batch: Batch) -> str:
+        return self.planned_device or batch.inputs.device.type
+
     def _shortcuts_of(self, model: Any, batch: Batch) -> Shortcuts:
         if self._shortcuts is None:
-            self._shortcuts = _find_shortcuts(model, batch.inputs.device, self.balances_experts)
+            # Fake tensors have no values, so a shortcut that the architecture allows is taken to be right.
+            are_close = _have_one_shape if self.planned_device else _are_close
+            self._shortcuts = _find_shortcuts(model, batch.inputs.device, self.balances_experts, are_close)
             if not self._shortcuts.joins:
                 notices().note("Samples are padded, since this architecture may not keep joined ones apart.")
             if not self._shortcuts.slim_head:
@@ -99,7 +113,7 @@ class Passes:
         if joins:
             # With dropout, each sample is to have a draw of its own.
             shares = is_long is None and not (model.training and _has_dropout(model.config))
-            row = Row(batch.lengths, batch.shared if shares else 0)
+            row = Row(batch.lengths, batch.shared if shares else 0, self._device_type(batch))
             with scaled_apart(model, None if is_long is None else is_long[None]):
                 output = _joined(model, part, row, batch.inputs, batch.positions, **more)
             targets = row.join(batch.targets).flatten()
@@ -143,7 +157,9 @@ def _has_dropout(config: Any) -> bool:
 
 
 @torch.no_grad()
-def _find_shortcuts(model: Any, device: torch.device, balances_experts: bool) -> Shortcuts:
+def _find_shortcuts(
+    model: Any, device: torch.device, balances_experts: bool, are_close: Comparison
+) -> Shortcuts:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     vocabulary = model.config.get_text_config().vocab_size
@@ -152,14 +168,15 @@ def _find_shortcuts(model: Any, device: torch.device, balances_experts: bool) ->
         if balances_experts:
             require_known_loss(model, tokens)
         return Shortcuts(
-            slim_head=_head_is_plain(model, tokens[:1]), joins=_keeps_samples_apart(model, tokens)
+            slim_head=_head_is_plain(model, tokens[:1], are_close),
+            joins=_keeps_samples_apart(model, tokens, are_close),
         )
     finally:
         for module, mode in modes:
             module.training = mode
 
 
-def _head_is_plain(model: Any, tokens: Tensor) -> bool:
+def _head_is_plain(model: Any, tokens: Tensor, are_close: Comparison) -> bool:
     """By what goes in and out, with large logits put in the head's place: a cap leaves small ones as they are."""
     head, base, seen = model.get_output_embeddings(), model.base_model, dict[str, Tensor]()
     if type(head) is not nn.Linear or base is model:
@@ -175,11 +192,11 @@ def _head_is_plain(model: Any, tokens: Tensor) -> bool:
     return (
         bool(seen)
         and torch.equal(logits.float(), seen["logits"].float())
-        and _are_close(seen["input"], _values(_run(base, tokens)), 1e-6)
+        and are_close(seen["input"], _values(_run(base, tokens)), 1e-6)
     )
 
 
-def _keeps_samples_apart(model: Any, tokens: Tensor) -> bool:
+def _keeps_samples_apart(model: Any, tokens: Tensor, are_close: Comparison) -> bool:
     """Tokens must meet only in attention, and only in the function that transformers lets us replace."""
     config = model.config.get_text_config()
     mixes_otherwise = any(isinstance(each, nn.Conv1d | nn.RNNBase) for each in model.modules()) or not {
@@ -201,7 +218,13 @@ def _keeps_samples_apart(model: Any, tokens: Tensor) -> bool:
     try:
         # The last sample's outputs: after one neighbour, after another, and with their first token shared.
         outputs = (
-            _joined(model, model, Row([3, 4], shared), torch.cat([tokens[other, :3], tokens[2]]), positions)
+            _joined(
+                model,
+                model,
+                Row([3, 4], shared, tokens.device.type),
+                torch.cat([tokens[other, :3], tokens[2]]),
+                positions,
+            )
             for other, shared in ((0, 0), (1, 0), (1, 1))
         )
         first, second, sharing = (_values(each)[:, -3:] for each in outputs)
@@ -211,12 +234,16 @@ def _keeps_samples_apart(model: Any, tokens: Tensor) -> bool:
         first = second = sharing = alone.new_empty(0)
     rounding = 8 * torch.finfo(alone.dtype).eps
     # Another neighbour must change nothing at all, short of the order in which experts add up.
-    if _are_close(first, second, 1e-5) and all(
-        _are_close(each, alone, max(1e-4, rounding)) for each in (first, sharing)
+    if are_close(first, second, 1e-5) and all(
+        are_close(each, alone, max(1e-4, rounding)) for each in (first, sharing)
     ):
         return True
     model.config._attn_implementation = before
     return False
+
+
+def _have_one_shape(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    return first.shape == second.shape
 
 
 def _are_close(first: Tensor, second: Tensor, tolerance: float) -> bool:

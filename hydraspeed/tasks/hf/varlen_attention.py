@@ -23,6 +23,8 @@ class Row:
 
     lengths: Sequence[int]
     shared: int
+    # The kind of device that the kernel's calls are sized for.
+    device_type: str
     # How far back a token may look, in a layer with a sliding window.
     window: int | None = None
 
@@ -44,7 +46,7 @@ class Row:
                 if (
                     groups
                     and not self.shared
-                    and sum(groups[-1]) + length <= _GROUPED_TOKENS.get(device.type, 0)
+                    and sum(groups[-1]) + length <= _GROUPED_TOKENS.get(self.device_type, 0)
                 ):
                     groups[-1].append(length)
                 else:
