@@ -21,8 +21,8 @@ from hydraspeed.config.secrets import hide_in_override
 from hydraspeed.config.support import UnsupportedError
 from hydraspeed.errors import ConfigError
 from hydraspeed.tracking.terminal import complain
-from hydraspeed.train.folder import has_results, read_record
 from hydraspeed.train import revision
+from hydraspeed.train.folder import has_results, read_record
 
 MAX_VARIANTS = 256
 # In a sweep's definition, this adds a variant only where it differs: from stage 1 on, with nodes of several ranks.

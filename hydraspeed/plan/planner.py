@@ -8,7 +8,7 @@ import os
 import pickle
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -28,7 +28,6 @@ from hydraspeed.plan import rank_zero
 from hydraspeed.plan.fakes import Fakes
 from hydraspeed.plan.forecast import Answer, Forecast, Question
 from hydraspeed.plan.obstacles import explain
-from hydraspeed.plan.pretrained import pretrained_patches
 from hydraspeed.plan.sizes import largest_that_fits
 from hydraspeed.plan.steps import FakeSteps
 from hydraspeed.tracking.events import Events
@@ -44,7 +43,8 @@ _RUNTIME_STEP_MB = 128
 class Planner:
     def __init__(self, question: Question, rank: Rank) -> None:
         self._question, settings = question, question.variants[0]
-        self._workload = workload = Workload(settings, rank)
+        device = "cuda" if question.cluster.on_gpu else "cpu"
+        self._workload = workload = Workload(settings, rank, planned_device=device)
         self._order = Order(workload.training.length, settings.seed)
         self._read = lru_cache(maxsize=2)(self._micro_batch)
         self._is_sparse = False
@@ -129,18 +129,14 @@ class Planner:
 
 def _answer(question: Question, folder: Path) -> Answer:
     global _planner
-    world, on_gpu = rank_zero.join(question.cluster), question.cluster.on_gpu
-    with ExitStack() as stack:
-        for owner, name, replacement in pretrained_patches(question.variants[0].task, on_gpu):
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, replacement)
-        _planner = Planner(question, Rank(world, Heartbeat(folder, 0), StopRequest(), Events(folder)))
-        gc.collect()
-        gc.freeze()
-        # Forks, which inherit the imports and the data sets. This process has run no thread and no GPU.
-        processes = min(_MOST_PROCESSES, len(question.variants), os.cpu_count() or 1)
-        with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
-            return replace(_planner.answer, forecasts=list(pool.map(_forecast, question.variants)))
+    world = rank_zero.join(question.cluster)
+    _planner = Planner(question, Rank(world, Heartbeat(folder, 0), StopRequest(), Events(folder)))
+    gc.collect()
+    gc.freeze()
+    # Forks, which inherit the imports and the data sets. This process has run no thread and no GPU.
+    processes = min(_MOST_PROCESSES, len(question.variants), os.cpu_count() or 1)
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
+        return replace(_planner.answer, forecasts=list(pool.map(_forecast, question.variants)))
 
 
 def _forecast(settings: Settings) -> Forecast:

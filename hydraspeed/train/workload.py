@@ -34,8 +34,11 @@ _USUAL_SPLITS = ("val", "train")
 
 
 class Workload:
-    def __init__(self, settings: Settings, rank: Rank, split: str = "val") -> None:
-        """`split` names the sets that are scored."""
+    def __init__(
+        self, settings: Settings, rank: Rank, split: str = "val", planned_device: str | None = None
+    ) -> None:
+        """`split` names the sets that are scored. `planned_device` is what fake tensors stand for: cpu or cuda."""
+        self._planned_device = planned_device
         self.world = world = rank.world
         rank.heartbeat.begin("building the data sets")
         self._excuse_compiling = rank.excuse_compiling
@@ -71,6 +74,8 @@ class Workload:
     def _build_sets(self, settings: Settings, split: str) -> None:
         seed_everything(self._seed, self.world.device)
         self.task = Task(settings.task, settings.given_task)
+        if self._planned_device:
+            self.task.plan_for(self._planned_device)
         with self.task.downloading(is_first=self.world.local_rank == 0):
             # Always these, in this order: a task may draw its data from the seed, or size its model by it.
             self._sets = {"train": self.task.training_sets(), "val": self.task.held_out_sets("val")}
