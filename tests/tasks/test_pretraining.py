@@ -15,7 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hydraspeed.errors import ConfigError
-from hydraspeed.tasks.hf import corpus, store
+from hydraspeed.tasks import token_store
+from hydraspeed.tasks.hf import corpus
 from hydraspeed.tasks.hf.documents import Encoder
 from hydraspeed.tasks.hf.packing import pack
 from hydraspeed.tasks.hf_lm import FineTuning
@@ -83,7 +84,7 @@ def test_a_packed_rows_loss_is_that_of_its_documents_one_by_one(tmp_path, kind):
 def shards(tmp_path, monkeypatch):
     """With batches so small, and saved so often, that a few records show it all."""
     monkeypatch.setattr(corpus, "_RECORDS", 1)
-    monkeypatch.setattr(store, "_SAVE_EVERY_S", -1)
+    monkeypatch.setattr(token_store, "_SAVE_EVERY_S", -1)
     monkeypatch.setattr("hydraspeed.files._CHUNK_CHARACTERS", 50)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1})
     (folder := tmp_path / "shards").mkdir()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import cache_folder
-from hydraspeed.tasks.hf import store
+from hydraspeed.tasks import token_store
 from hydraspeed.tasks.hf.chat import ChatFormat, lacking, token_ids
 from hydraspeed.tasks.hf.conversations import BadRecord, Conversation
 from hydraspeed.tasks.hf.documents import Cutter, Encoder, between_words
@@ -20,9 +20,9 @@ from hydraspeed.tasks.hf.pretrained import Pretrained
 from hydraspeed.tasks.hf.reader import Reader
 from hydraspeed.tasks.hf.samples import Samples
 from hydraspeed.tasks.hf.sources import DataFile
-from hydraspeed.tasks.hf.store import Block, Facts
 from hydraspeed.tasks.notices import notices
 from hydraspeed.tasks.token_cache import file_version
+from hydraspeed.tasks.token_store import Block, Facts
 
 # Raised when the same files come to give other samples, which outdates the caches.
 _EDITION = 5
@@ -107,12 +107,12 @@ class Corpus:
             tokenizer.split_special_tokens,
         )
         name = hashlib.sha256(
-            ascii((store.FORMAT, _EDITION, versions, rules, special, settings)).encode()
+            ascii((token_store.FORMAT, _EDITION, versions, rules, special, settings)).encode()
         ).hexdigest()[:32]
 
         self._folder = cache_folder().absolute() / "tokens" / name
         try:
-            tokens = store.made_once(
+            tokens = token_store.made_once(
                 self._folder, "<i4", lambda facts: self._blocks(facts, versions), self._wait
             )
         except OSError as error:

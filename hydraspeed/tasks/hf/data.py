@@ -14,8 +14,8 @@ from hydraspeed.tasks.hf.pretrained import Pretrained
 from hydraspeed.tasks.hf.reader import Reader, Source
 from hydraspeed.tasks.hf.samples import Samples
 from hydraspeed.tasks.hf.sources import DataFile, held_out_by_name
-from hydraspeed.tasks.hf.store import Facts
 from hydraspeed.tasks.text import part, require_split
+from hydraspeed.tasks.token_store import Facts
 
 VAL_FRACTION = 0.1
 # The share of a set that may be cut, left out or written without its context.

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.hf.chat import token_ids
 from hydraspeed.tasks.hf.samples import Samples
-from hydraspeed.tasks.hf.store import Block, Facts, Store, made_once
 from hydraspeed.tasks.notices import notices
+from hydraspeed.tasks.token_store import Block, Facts, Store, made_once
 
 Hashes = NDArray[np.uint64]
 _TOKENS_AT_ONCE, _HASHES_AT_ONCE = 1 << 18, 1 << 20

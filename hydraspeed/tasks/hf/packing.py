@@ -12,8 +12,8 @@ from torch import Tensor
 
 from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.hf.samples import Samples
-from hydraspeed.tasks.hf.store import Block, Facts, Store, made_once
 from hydraspeed.tasks.notices import notices
+from hydraspeed.tasks.token_store import Block, Facts, Store, made_once
 
 # Its start and its end.
 Stretch = tuple[int, int]

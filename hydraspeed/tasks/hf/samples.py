@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hydraspeed.tasks.hf.store import Store
+from hydraspeed.tasks.token_store import Store
 
 
 @dataclass(frozen=True, eq=False)
