@@ -1,8 +1,10 @@
-"""A list of arrays on disk: `values`, where each `ends`, and `facts.json`, which says how much of them is whole.
+"""The cache of tokens. An entry is a list of arrays: their `values`, where each `ends`, and `facts.json`, which
+says how much of them is whole.
 
 Arrays are read by position and not mapped, since each touch of a mapping makes far more than one of them resident.
 """
 
+import hashlib
 import os
 import tempfile
 import time
@@ -18,23 +20,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hydraspeed.errors import ConfigError
-from hydraspeed.files import read_json, write_json
-from hydraspeed.tasks.token_cache import is_intact
+from hydraspeed.files import cache_folder, read_json, write_json
+from hydraspeed.tasks.notices import notices
 
-FORMAT = 1
+_FORMAT = 2
 Facts = dict[str, Any]
-# Arrays laid end to end, their lengths, and the facts after them, from which their maker could go on.
+# Arrays of one type laid end to end, their lengths, and the facts after them, from which their maker could go on.
 Block = tuple[NDArray[Any], NDArray[Any], Facts]
 _SAVE_EVERY_S, _POLL_S = 1.0, 0.2
+# Up to here, a file is checked at each start. A larger one only when it has been written to.
+_ALWAYS_CHECKED_BYTES = 1 << 27
 
 
 class Store:
     """Held open, so that it outlives the deletion of the cache."""
 
-    def __init__(self, folder: Path, dtype: str, home: Path) -> None:
+    def __init__(self, folder: Path, home: Path) -> None:
         """`home` is its place in the cache. That is its folder too, unless that had to be a temporary one."""
         self.home = home
-        self.folder, self._dtype, self.facts = folder, np.dtype(dtype), _whole_part(folder, dtype)
+        self.folder, self.facts = folder, _whole_part(folder)
+        self._dtype = np.dtype(self.facts["dtype"])
         self._values, self._ends = descriptors = [
             os.open(folder / name, os.O_RDONLY) for name in ("values", "ends")
         ]
@@ -42,7 +47,7 @@ class Store:
             weakref.finalize(self, os.close, each)
 
     def __reduce__(self) -> Any:
-        return Store, (self.folder, self._dtype.str, self.home)
+        return Store, (self.folder, self.home)
 
     def __len__(self) -> int:
         return int(self.facts["arrays"])
@@ -63,47 +68,86 @@ class Store:
         return np.frombuffer(os.pread(self._values, width * (end - start), width * start), self._dtype)
 
 
+def entry_for(*source: object) -> Path:
+    """The folder for what is made of just this."""
+    name = hashlib.sha256(ascii((_FORMAT, *source)).encode()).hexdigest()[:32]
+    return cache_folder().absolute() / "tokens" / name
+
+
+def file_version(text: Path) -> tuple[str, int, int, int]:
+    """No digest of the content, for which every rank would read it all. Unlike mtime, ctime cannot be set."""
+    changed = text.stat().st_ctime_ns
+    # Two changes within one tick of the file system's clock look like one, so let that tick pass.
+    tick = 0.02 if changed % 10**9 else 2.0
+    time.sleep(min(tick, max(0.0, changed / 1e9 + tick - time.time())))
+    status = text.stat()
+    return str(text.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def made_once(
-    folder: Path, dtype: str, blocks: Callable[[Facts], Iterator[Block]], waiting: Callable[[Facts], None]
+    folder: Path,
+    blocks: Callable[[Facts], Iterator[Block]],
+    waiting: Callable[[Facts], None] = lambda facts: notices().beat(),
 ) -> Store:
     """`blocks` gets the facts that an earlier process came to, or none, and goes on from there."""
-    if not (_whole_part(folder, dtype).get("done") and _intact_part(folder, dtype)):
-        with _alone_in(folder, lambda: waiting(_whole_part(folder, dtype))) as own:
-            if not (facts := _intact_part(own, dtype)).get("done"):
-                _append(own, dtype, facts, blocks(dict(facts)))
-            return Store(own, dtype, folder)
-    return Store(folder, dtype, folder)
+    if not (_whole_part(folder).get("done") and _intact_part(folder)):
+        with _alone_in(folder, lambda: waiting(_whole_part(folder))) as own:
+            if not (facts := _intact_part(own)).get("done"):
+                _append(own, facts, blocks(dict(facts)))
+            return Store(own, folder)
+    return Store(folder, folder)
 
 
-def _whole_part(folder: Path, dtype: str) -> Facts:
+def _whole_part(folder: Path) -> Facts:
     """No facts if there are none, or if the files do not bear them out."""
     with suppress(OSError, ConfigError, LookupError, TypeError):
         facts = read_json(folder / "facts.json")
-        wanted = _sizes(facts, dtype)
+        wanted = _sizes(facts)
         sizes = {name: _size(folder / name) for name in wanted}
-        if facts["format"] == FORMAT and (
+        if facts["format"] == _FORMAT and (
             sizes == wanted or (not facts["done"] and all(sizes[name] >= wanted[name] for name in wanted))
         ):
             return facts
     return {}
 
 
-def _intact_part(folder: Path, dtype: str) -> Facts:
+def _intact_part(folder: Path) -> Facts:
     """The same, once the content has been checked too."""
     with suppress(OSError, LookupError, TypeError, ValueError):
-        facts = _whole_part(folder, dtype)
+        facts = _whole_part(folder)
         checksums = dict(zip(("values", "ends"), facts["checksums"], strict=True))
-        sizes = _sizes(facts, dtype)
+        sizes = _sizes(facts)
         # The checksum of `ends` begins after its first, which is 0.
-        if is_intact(folder / "values", 0, sizes["values"], checksums["values"]) and is_intact(
+        if _is_intact(folder / "values", 0, sizes["values"], checksums["values"]) and _is_intact(
             folder / "ends", 8, sizes["ends"], checksums["ends"]
         ):
             return facts
     return {}
 
 
-def _sizes(facts: Facts, dtype: str) -> dict[str, int]:
-    return {"values": facts["values"] * np.dtype(dtype).itemsize, "ends": 8 * (facts["arrays"] + 1)}
+def _is_intact(path: Path, start: int, size: int, checksum: int) -> bool:
+    """Whether the bytes from `start` up to `size` have this CRC. A crash can leave zeros among them."""
+    with path.open("rb") as file:
+        status, record = os.fstat(file.fileno()), path.with_name(f"{path.name}.checked")
+        version = repr((status.st_ctime_ns, size, checksum)).encode()
+        with suppress(OSError):
+            if record.read_bytes() == version:
+                return True
+        found = 0
+        file.seek(start)
+        while data := file.read(min(1 << 20, size - file.tell())):
+            found = zlib.crc32(data, found)
+            notices().beat()
+        if (file.tell(), found) != (size, checksum):
+            return False
+    if size > _ALWAYS_CHECKED_BYTES:
+        with suppress(OSError):
+            record.write_bytes(version)
+    return True
+
+
+def _sizes(facts: Facts) -> dict[str, int]:
+    return {"values": facts["values"] * np.dtype(facts["dtype"]).itemsize, "ends": 8 * (facts["arrays"] + 1)}
 
 
 def _size(path: Path) -> int:
@@ -111,14 +155,15 @@ def _size(path: Path) -> int:
         return os.fstat(file.fileno()).st_size
 
 
-def _append(folder: Path, dtype: str, facts: Facts, blocks: Iterator[Block]) -> None:
+def _append(folder: Path, facts: Facts, blocks: Iterator[Block]) -> None:
     if not facts:
         # New files, since another run may have the old ones open.
         for name in ("facts.json", "values", "ends"):
             (folder / name).unlink(missing_ok=True)
-    facts = {"format": FORMAT, "done": False, "arrays": 0, "values": 0, "checksums": [0, 0], **facts}
+        facts = {"format": _FORMAT, "done": False, "arrays": 0, "values": 0, "dtype": "<i4"}
+        facts["checksums"] = [0, 0]
     with (folder / "values").open("ab") as values, (folder / "ends").open("ab") as ends:
-        values.truncate(facts["values"] * np.dtype(dtype).itemsize)
+        values.truncate(_sizes(facts)["values"])
         ends.truncate(8 * (facts["arrays"] + 1) if facts["arrays"] else 0)
         ends.write(b"" if facts["arrays"] else bytes(8))
 
@@ -130,11 +175,12 @@ def _append(folder: Path, dtype: str, facts: Facts, blocks: Iterator[Block]) -> 
 
         due = time.monotonic() + _SAVE_EVERY_S
         for flat, lengths, own in blocks:
-            data = flat.astype(dtype).tobytes(), (facts["values"] + lengths.cumsum()).astype("<i8").tobytes()
+            data = flat.tobytes(), (facts["values"] + lengths.cumsum()).astype("<i8").tobytes()
             values.write(data[0])
             ends.write(data[1])
             counted = {"arrays": facts["arrays"] + len(lengths), "values": facts["values"] + len(flat)}
-            facts = facts | own | counted | {"checksums": list(map(zlib.crc32, data, facts["checksums"]))}
+            checksums = list(map(zlib.crc32, data, facts["checksums"]))
+            facts = facts | own | counted | {"dtype": flat.dtype.str, "checksums": checksums}
             if time.monotonic() > due:
                 save()
                 due = time.monotonic() + _SAVE_EVERY_S

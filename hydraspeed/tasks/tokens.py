@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import files_in, is_many_files, require_file
+from hydraspeed.tasks.token_store import Store
 
 TokenArray = NDArray[np.integer[Any]]
 
@@ -79,13 +80,30 @@ class TokenFiles:
         return np.asarray(np.concatenate([np.empty(0, np.int64), *arrays]), dtype)
 
 
-Tokens = TokenArray | MappedTokens | TokenFiles
+@dataclass(frozen=True)
+class StoredTokens:
+    """A stretch of an entry in the cache."""
+
+    store: Store
+    stretch: range
+
+    def __len__(self) -> int:
+        return len(self.stretch)
+
+    def __getitem__(self, stretch: slice) -> "StoredTokens":
+        return StoredTokens(self.store, self.stretch[stretch])
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> TokenArray:
+        return np.array(self.store.values(self.stretch.start, self.stretch.stop), dtype)
+
+
+Tokens = TokenArray | MappedTokens | TokenFiles | StoredTokens
 
 
 def scanned(tokens: Tokens, start: int, length: int) -> TokenArray:
     """Read, and not mapped: a pass over a mapping would leave the whole corpus resident."""
-    if isinstance(tokens, np.ndarray):
-        return tokens[start : start + length]
+    if isinstance(tokens, np.ndarray | StoredTokens):
+        return np.asarray(tokens[start : start + length])
     parts = (
         tokens[start : start + length].parts()
         if isinstance(tokens, TokenFiles)

@@ -1,5 +1,8 @@
+import errno
 import os
 import pickle
+import shutil
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -8,6 +11,8 @@ import torch
 from hydraspeed.errors import ConfigError
 from hydraspeed.tasks import corpus
 from hydraspeed.tasks.lm import LanguageModel
+from hydraspeed.tasks.notices import Notices
+from hydraspeed.tasks.text import TextSource
 from tests.commands import on, weights
 
 TEXT = "Ünïcode, 日本語 and emoji 🙂\n" * 4000
@@ -50,27 +55,47 @@ def test_a_changed_text_is_not_served_stale(text):
 @pytest.mark.parametrize("size", [0, 5000])
 def test_a_damaged_cache_is_written_again(text, size):
     before = targets(validation(text))
-    [entry] = text.parent.glob("cache/hydraspeed/tokens/*")
+    [entry] = text.parent.glob("cache/hydraspeed/tokens/*/values")
     os.truncate(entry, size)
     assert targets(validation(text)) == before
 
 
 @pytest.mark.parametrize("always_checked", [0, 1 << 30])
 def test_and_so_is_one_with_zeros_in_it(text, monkeypatch, always_checked):
-    monkeypatch.setattr("hydraspeed.tasks.token_cache._ALWAYS_CHECKED_BYTES", always_checked)
+    monkeypatch.setattr("hydraspeed.tasks.token_store._ALWAYS_CHECKED_BYTES", always_checked)
     before = targets(validation(text))
     assert targets(validation(text)) == before
-    [entry] = text.parent.glob("cache/hydraspeed/tokens/*.tokens")
+    [entry] = text.parent.glob("cache/hydraspeed/tokens/*/values")
     with entry.open("r+b") as file:
         file.seek(-5000, os.SEEK_END)
         file.write(bytes(4096))
     assert targets(validation(text)) == before
 
 
-def test_a_cache_that_cannot_be_written_names_the_fix(text):
+def test_a_cache_that_cannot_be_written_is_done_without_and_names_the_fix(text):
+    expected, notes = targets(validation(text)), []
+    shutil.rmtree(text.parent / "cache")
     (text.parent / "cache").touch()
-    with pytest.raises(ConfigError, match="Set XDG_CACHE_HOME"):
+    with Notices(note=notes.append).listening():
+        assert targets(validation(text)) == expected
+    assert "Set XDG_CACHE_HOME" in notes[0]
+
+
+def test_tokenising_goes_on_where_a_full_disk_ended_it(text, monkeypatch):
+    monkeypatch.setattr("hydraspeed.files._CHUNK_CHARACTERS", 1000)
+    monkeypatch.setattr("hydraspeed.tasks.token_store._SAVE_EVERY_S", -1)
+    encode = corpus._encode
+
+    def cut_short(*arguments):
+        yield from islice(encode(*arguments), 50)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(ConfigError, match=r"No space .* XDG_CACHE_HOME"):
+        patch.setattr(corpus, "_encode", cut_short)
         validation(text)
+    monkeypatch.delattr(corpus, "_alphabet_of")
+    whole = corpus.from_text(TextSource(str(text)))
+    assert len(whole.tokens) == len(TEXT) and whole.decode(np.asarray(whole.tokens)) == TEXT
 
 
 def test_token_files_and_cached_texts_pickle_without_their_tokens(text, tmp_path):

@@ -1,6 +1,5 @@
 """From files to samples, once: the cache is found again unless a file, the tokenizer or a setting has changed."""
 
-import hashlib
 import os
 import shutil
 import sys
@@ -11,8 +10,6 @@ from itertools import accumulate, chain, islice, pairwise
 from typing import Any, NamedTuple
 
 from hydraspeed.errors import ConfigError
-from hydraspeed.files import cache_folder
-from hydraspeed.tasks import token_store
 from hydraspeed.tasks.hf.chat import ChatFormat, lacking, token_ids
 from hydraspeed.tasks.hf.conversations import BadRecord, Conversation
 from hydraspeed.tasks.hf.documents import Cutter, Encoder, between_words
@@ -21,8 +18,7 @@ from hydraspeed.tasks.hf.reader import Reader
 from hydraspeed.tasks.hf.samples import Samples
 from hydraspeed.tasks.hf.sources import DataFile
 from hydraspeed.tasks.notices import notices
-from hydraspeed.tasks.token_cache import file_version
-from hydraspeed.tasks.token_store import Block, Facts
+from hydraspeed.tasks.token_store import Block, Facts, entry_for, file_version, made_once
 
 # Raised when the same files come to give other samples, which outdates the caches.
 _EDITION = 5
@@ -106,15 +102,9 @@ class Corpus:
             self._encoder.end,
             tokenizer.split_special_tokens,
         )
-        name = hashlib.sha256(
-            ascii((token_store.FORMAT, _EDITION, versions, rules, special, settings)).encode()
-        ).hexdigest()[:32]
-
-        self._folder = cache_folder().absolute() / "tokens" / name
+        self._folder = entry_for(_EDITION, versions, rules, special, settings)
         try:
-            tokens = token_store.made_once(
-                self._folder, "<i4", lambda facts: self._blocks(facts, versions), self._wait
-            )
+            tokens = made_once(self._folder, lambda facts: self._blocks(facts, versions), self._wait)
         except OSError as error:
             raise ConfigError(
                 f"{self._key}: its tokens cannot be written to {self._folder}: {error.strerror or error}. What is "

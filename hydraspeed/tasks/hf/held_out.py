@@ -25,7 +25,7 @@ class Hashed:
         self.samples = samples
         folder = samples.store.home.with_name(f"{samples.store.home.name}-hashes")
         try:
-            self._hashes = made_once(folder, "<u8", self._blocks, lambda facts: notices().beat())
+            self._hashes = made_once(folder, self._blocks)
         except OSError as error:
             raise ConfigError(f"task.path: the cache {folder} cannot be written: {error.strerror}.") from None
 

@@ -134,6 +134,6 @@ def packed(samples: Samples) -> Rows:
 
     folder = store.home.with_name(f"{store.home.name}-rows-{numbers.stop}-{samples.content_digest():08x}")
     try:
-        return Rows(samples, made_once(folder, "<i8", blocks, lambda facts: notices().beat()), length)
+        return Rows(samples, made_once(folder, blocks), length)
     except OSError as error:
         raise ConfigError(f"task.pack: the rows cannot be written to {folder}: {error.strerror}.") from None
