@@ -221,9 +221,11 @@ def _is_feather(source: Any) -> bool:
 
 def _may_be_read(kind: Any) -> bool:
     """Not an image, a sound or a time, which are large, or need other libraries."""
-    return not re.match(
-        r"(large_)?(list<\w+: )?struct<(bytes|path): \w+, (bytes|path): \w+>|timestamp|duration", str(kind)
-    )
+    import pyarrow
+
+    item = kind.value_type if isinstance(kind, pyarrow.ListType | pyarrow.LargeListType) else kind
+    is_media = isinstance(item, pyarrow.StructType) and {each.name for each in item} == {"bytes", "path"}
+    return not (is_media or isinstance(kind, pyarrow.TimestampType | pyarrow.DurationType))
 
 
 def _plain(value: Any, kind: Any) -> Any:
