@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError
 from hydraspeed.migrations import read_config
+from hydraspeed.private.transformers import came_from_pretrained
 from hydraspeed.stored import flatten
 from hydraspeed.train import folder as folders
 from hydraspeed.train.saved import runs_around
@@ -91,8 +92,7 @@ def _rate_for(workload: "Workload") -> float | None:
         return _LORA_RATE
     if workload.task.starts_pretrained:
         return _PRETRAINED_RATE
-    # transformers sets this in from_pretrained, and only there.
-    loaded = [module for module in model.modules() if "_weight_conversions" in vars(module)]
+    loaded = [module for module in model.modules() if came_from_pretrained(module)]
     bodies = [getattr(module, "base_model", module) for module in loaded]
     return (
         _PRETRAINED_RATE if any(each.requires_grad for body in bodies for each in body.parameters()) else None

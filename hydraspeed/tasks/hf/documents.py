@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hydraspeed.private.transformers import encodes_by_its_backend_alone
 from hydraspeed.tasks.hf.chat import start_and_end_tokens
 
 
@@ -16,9 +17,8 @@ class Encoder:
         self._tokenizer = tokenizer
         self.start, self.end = start_and_end_tokens(tokenizer)
         # Past transformers, which takes longer to wrap the tokens than its backend to find them.
-        owner = getattr(getattr(type(tokenizer), "_encode_plus", None), "__qualname__", "")
         self._backend = (
-            copy.deepcopy(tokenizer.backend_tokenizer) if owner.startswith("TokenizersBackend.") else None
+            copy.deepcopy(tokenizer.backend_tokenizer) if encodes_by_its_backend_alone(tokenizer) else None
         )
         if self._backend is not None:
             self._backend.encode_special_tokens = tokenizer.split_special_tokens

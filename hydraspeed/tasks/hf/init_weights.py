@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hydraspeed.errors import ConfigError
+from hydraspeed.private.transformers import init_weights
 from hydraspeed.tasks.hf.pretrained import Pretrained
 from hydraspeed.tasks.tensor_files import READ_VALUES
 
@@ -56,7 +57,7 @@ class _FreshWeights:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(zlib.crc32(prefix.encode(), self._seed))
             for owner, module in reversed(modules):  # Children before their parents.
-                self._model_around(owner)._init_weights(module)
+                init_weights(self._model_around(owner), module)
         for (owner, module), parameters in zip(modules, before, strict=True):
             self._drawn |= {key: each.data for key, each in module.named_parameters(owner, recurse=False)}
             module._parameters.update(parameters)

@@ -3,9 +3,8 @@
 `from_pretrained` and `save_pretrained` apply those rules to a whole model. Here, they act on one weight at a time.
 """
 
-import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hydraspeed.private.transformers import LoadingRules, Route, in_saved_form
 from hydraspeed.tasks.tensor_files import LazyTensor
 
 Weights = Mapping[str, LazyTensor]
@@ -23,30 +23,21 @@ class _Conversion:
     """Such as the stacking of one layer's experts."""
 
     converter: Any
-    # By each key in the files: what it is renamed to before the converter sees it, and the pattern that it matches.
-    sources: dict[str, tuple[str, str]] = field(default_factory=dict)
+    # By their keys in the files.
+    sources: dict[str, Route] = field(default_factory=dict)
 
 
 class Layout:
     def __init__(self, model: Any, stored: Weights) -> None:
-        from transformers import core_model_loading as loading
-        from transformers.conversion_mapping import get_model_conversion_mapping
-
-        self._model, self.stored, self._order = model, stored, loading.dot_natural_key
+        self.stored = stored
+        self._rules = rules = LoadingRules(model)
         self._tensors = tensors = model.state_dict()
-        rules = get_model_conversion_mapping(model)
-        renamings = [each for each in rules if isinstance(each, loading.WeightRenaming)]
-        converters = [each for each in rules if isinstance(each, loading.WeightConverter)]
-        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
         # For each key that the model reads, the name of the first weight that comes of it.
         self.names: dict[str, str] = {}
         self._conversions: dict[str, _Conversion] = {}
         self._keys: defaultdict[str, list[str]] = defaultdict(list)
-        for key in sorted(stored, key=self._order):
-            renamed, _ = loading.rename_source_key(key, renamings, [])
-            name, pattern = loading.rename_source_key(
-                renamed, [], converters, model.base_model_prefix, tensors
-            )
+        for key in sorted(stored, key=rules.order):
+            name, _, pattern = route = rules.route(key, tensors)
             if name not in tensors and key in tensors:
                 name, pattern = key, None
             if name not in tensors:
@@ -55,8 +46,8 @@ class Layout:
             if pattern is None:
                 self._keys[name].append(key)
             else:
-                conversion = self._conversions.setdefault(name, _Conversion(by_pattern[pattern]))
-                conversion.sources[key] = (renamed, pattern)
+                conversion = self._conversions.setdefault(name, _Conversion(rules.converter_of(pattern)))
+                conversion.sources[key] = route
 
     def unconverted(self, name: str) -> LazyTensor | None:
         """In the type that it has in the files."""
@@ -106,50 +97,23 @@ class Layout:
 
     def _forward(self, name: str, read: Callable[[LazyTensor], Tensor]) -> dict[str, Tensor]:
         conversion = self._conversions[name]
-        converter = copy.deepcopy(conversion.converter)
-        for key, (_, pattern) in conversion.sources.items():
-            converter.add_tensor(name, key, pattern, read(self.stored[key]))
-        return self._converted(converter, name)
+        parts = ((key, route, read(self.stored[key])) for key, route in conversion.sources.items())
+        return self._rules.convert(conversion.converter, parts)
 
     def _backward(self, first: str, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
-        conversion = self._conversions[first]
-        converter = conversion.converter.reverse_transform()
-        for name in self._made[first]:
-            target, pattern = converter.rename_source_key(name)
-            converter.add_tensor(target, name, pattern, read(name))
-        parts = self._converted(converter, converter.rename_source_key(first)[0])
+        conversion, order = self._conversions[first], self._rules.order
+        weights = ((name, read(name)) for name in self._made[first])
+        parts = self._rules.convert_back(conversion.converter, first, weights)
         # The names may differ by a prefix, which leaves their order as it is.
-        keys = sorted(conversion.sources, key=lambda key: self._order(conversion.sources[key][0]))
-        return {key: parts[name] for key, name in zip(keys, sorted(parts, key=self._order), strict=True)}
-
-    def _converted(self, converter: Any, name: str) -> dict[str, Tensor]:
-        made = converter.convert(name, model=self._model, config=self._model.config)
-        return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
+        keys = sorted(conversion.sources, key=lambda key: order(conversion.sources[key].renamed))
+        return {key: parts[name] for key, name in zip(keys, sorted(parts, key=order), strict=True)}
 
 
 def as_saved(model: Any) -> dict[str, LazyTensor]:
     """The tensors that `save_pretrained` would write."""
-    from transformers.core_model_loading import revert_weight_conversion
-
     tensors = model.state_dict(keep_vars=True)
     untied = {names[0]: tensors[names[0]].detach() for names in tied_names(model)}
-    return {key: LazyTensor.of(each) for key, each in revert_weight_conversion(model, untied).items()}
-
-
-def before_renaming(model: Any, names: Iterable[str]) -> dict[str, str]:
-    """For each name, a key that is loaded as that. Mostly itself, but a rule may match its own result."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming, rename_source_key
-
-    rules: list[Any] = [
-        each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)
-    ]
-    keys = {name: name for name in names}
-    for name in [each for each in keys if rename_source_key(each, rules, [])[0] != each]:
-        earlier = rename_source_key(name, [each.reverse_transform() for each in rules[::-1]], [])[0]
-        if rename_source_key(earlier, rules, [])[0] == name:
-            keys[name] = earlier
-    return keys
+    return {key: LazyTensor.of(each) for key, each in in_saved_form(model, untied).items()}
 
 
 def tied_names(model: Any) -> list[list[str]]:

@@ -14,7 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from hydraspeed.errors import ConfigError, suggest
-from hydraspeed.tasks.hf.layout import Weights, before_renaming
+from hydraspeed.private.peft import (
+    AdaptedWeight,
+    adapted_weights,
+    lora_factors,
+    plain_name,
+    saved_name,
+    start_token_rows,
+)
+from hydraspeed.private.transformers import LoadingRules
+from hydraspeed.tasks.hf.layout import Weights
 from hydraspeed.tasks.hf.lora_targets import (
     choose,
     linear_layers,
@@ -82,10 +91,8 @@ class Lora:
         import peft
 
         config = self.config([model], self.layers(model), tokens)
-        with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "fan_in_fan_out is set|Model has `tie_word_embeddings|Unsupported layer"
-            )
+        # peft warns of what the config has provided for: tied embeddings, Conv1D layers and stacked experts.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
             try:
                 peft.inject_adapter_in_model(config, model)
             except ValueError as error:
@@ -105,16 +112,14 @@ class Lora:
             # Its reversible layers get gradients only by way of their input.
             model.enable_input_require_grads()
         generator = torch.Generator().manual_seed(seed)
-        for name, module in model.named_modules():
-            if name.endswith(("lora_A.default", "lora_B.default")):
-                values = torch.zeros(module.weight.shape, device="cpu")
-                if name.endswith("lora_A.default"):
-                    nn.init.kaiming_uniform_(values, a=math.sqrt(5), generator=generator)
-                module.weight = nn.Parameter(values)
+        for factor, is_first in lora_factors(model):
+            values = torch.zeros(factor.weight.shape, device="cpu")
+            if is_first:
+                nn.init.kaiming_uniform_(values, a=math.sqrt(5), generator=generator)
+            factor.weight = nn.Parameter(values)
         for name, table in tables.items():
-            if table is not None and (layer := model.get_submodule(name).token_adapter).weight.is_meta:
-                layer.trainable_tokens_original["default"] = rows = table[list(tokens)].float()
-                layer.trainable_tokens_delta["default"] = nn.Parameter(rows.clone())
+            if table is not None:
+                start_token_rows(model.get_submodule(name), table[list(tokens)].float())
 
 
 class Adapter:
@@ -141,7 +146,7 @@ class Adapter:
             )
         # Buffers, and weights that a subclass of the task has kept or trained too.
         self._others = {
-            name.replace(".token_adapter", "").replace(".base_layer", ""): each
+            plain_name(name): each
             for name, each in trained.items()
             if not tensors[name].requires_grad and not name.startswith(_TOKENS)
         }
@@ -160,45 +165,30 @@ class Adapter:
                     raise ConfigError(
                         f"This run has trained {name} too, which an adapter cannot hold. Add --merge."
                     )
-        keys = {
-            f"base_model.model.{_renamed(name, layers).replace('.default', '')}": name for name in self._own
-        }
         # peft renames an adapter's tensors as transformers does a model's.
-        return {saved: self._trained[keys[key]] for key, saved in before_renaming(self._plain, keys).items()}
+        key_for = LoadingRules(self._plain).before_renaming
+        return {key_for(saved_name(_renamed(name, layers))): self._trained[name] for name in self._own}
 
     def merged(self) -> dict[str, LazyTensor]:
         """All the model's weights."""
-        from peft.tuners.tuners_utils import BaseTunerLayer
-
         weights = self._pretrained.weights(self._plain) | self._others
         owners = Counter(
             each for module in self._plain.modules() for each in module.parameters(recurse=False)
         )
-        for path, layer in self._model.named_modules(remove_duplicate=False):
-            if isinstance(layer, BaseTunerLayer):
-                leaf = getattr(layer, "parameter_name", "weight")
-                name = f"{path.replace('.token_adapter', '').replace('.base_layer', '')}.{leaf}"
-                if owners[self._plain.get_parameter(name)] > 1 and not path.endswith("token_adapter"):
-                    raise ConfigError(f"--merge: {name} is tied to another weight. Export the adapter alone.")
-                base = weights[name]
-                weights[name] = LazyTensor(base.shape, torch.float32, partial(self._merge, layer, leaf, base))
+        for adapted in adapted_weights(self._model):
+            name, base = adapted.name, weights[adapted.name]
+            if owners[self._plain.get_parameter(name)] > 1 and not adapted.is_token_table:
+                raise ConfigError(f"--merge: {name} is tied to another weight. Export the adapter alone.")
+            weights[name] = LazyTensor(base.shape, torch.float32, partial(self._merge, adapted, base))
         return weights
 
-    def _merge(self, layer: Any, leaf: str, base: LazyTensor) -> Tensor:
+    def _merge(self, adapted: AdaptedWeight, base: LazyTensor) -> Tensor:
         """The layer has values only for this moment."""
-        own = {*layer.parameters()}
+        own = {*adapted.layer.parameters()}
         for name, parameter in self._own.items():
             if parameter in own:
                 torch.utils.swap_tensors(parameter, nn.Parameter(self._trained[name].read().float()))
-        holder = layer.get_base_layer()
-        empty = getattr(holder, leaf)
-        setattr(holder, leaf, nn.Parameter(base.read().to(torch.float32, copy=True), requires_grad=False))
-        with torch.no_grad():
-            layer.merge()
-        merged: Tensor = getattr(holder, leaf).data
-        setattr(holder, leaf, empty)
-        layer.merged_adapters.clear()
-        return merged
+        return adapted.merged(base.read().to(torch.float32, copy=True))
 
 
 def _renamed(name: str, layers: Mapping[str, str]) -> str:

@@ -20,7 +20,7 @@ _ALIKE = 0.1
 
 
 def linear_layers(model: Any) -> dict[str, Any]:
-    from transformers.pytorch_utils import Conv1D
+    from transformers import Conv1D
 
     return {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D)}
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from hydraspeed.errors import TrainingError
+from hydraspeed.private.transformers import attention_of, set_attention
 from hydraspeed.tasks.hf.chat import token_ids
 from hydraspeed.tasks.hf.head import cross_entropy_sum
 from hydraspeed.tasks.hf.long_rope import long_tokens, scaled_apart
@@ -204,15 +205,14 @@ def _keeps_samples_apart(model: Any, tokens: Tensor, are_close: Comparison) -> b
     } <= {"full_attention", "sliding_attention"}
     if (
         mixes_otherwise
-        or getattr(model, "_is_stateful", False)
         # Llama 4 scales a query by its place in the row, and not by its position.
         or getattr(config, "attn_temperature_tuning", False)
-        or not getattr(model, "_supports_attention_backend", False)
-        or model.config._attn_implementation not in ("sdpa", NAME)
+        or not model.is_backend_compatible()
+        or attention_of(model) not in ("sdpa", NAME)
         or "position_ids" not in inspect.signature(model.forward).parameters
     ):
         return False
-    tokens[:, 0], before = tokens[0, 0], model.config._attn_implementation
+    tokens[:, 0], before = tokens[0, 0], attention_of(model)
     alone = _values(_run(model, tokens[2:]))[:, 1:]
     positions = torch.tensor([0, 1, 2, 0, 1, 2, 3], device=tokens.device)
     try:
@@ -238,7 +238,7 @@ def _keeps_samples_apart(model: Any, tokens: Tensor, are_close: Comparison) -> b
         are_close(each, alone, max(1e-4, rounding)) for each in (first, sharing)
     ):
         return True
-    model.config._attn_implementation = before
+    set_attention(model, before)
     return False
 
 

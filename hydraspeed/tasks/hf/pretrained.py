@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from hydraspeed.errors import ConfigError
+from hydraspeed.private.transformers import from_config, read_pickled_weights
 from hydraspeed.tasks.hf.hub import TOKENIZER_FILES, HubModel
 from hydraspeed.tasks.hf.layout import Layout, Weights, are_equal, as_saved, tied_names
 from hydraspeed.tasks.notices import notices
@@ -133,8 +134,8 @@ class Pretrained:
         if not self.is_text_part(model := self.skeleton()):
             return model, {}
         with torch.device("meta"):
-            whole = getattr(_transformers(), self._published_class())._from_config(
-                self._load("AutoConfig", "config")
+            whole = from_config(
+                getattr(_transformers(), self._published_class()), self._load("AutoConfig", "config")
             )
         own, theirs = (Layout(each, self._stored).names for each in (model, whole))
         return whole, {
@@ -263,15 +264,13 @@ class Pretrained:
 
     @cached_property
     def _stored(self) -> dict[str, LazyTensor]:
-        from transformers.modeling_utils import load_state_dict
-
         tensors: dict[str, LazyTensor] = {}
         with self._explaining("weights"):
             for path in self._weight_files:
                 if path.suffix == ".safetensors":
                     tensors |= read_safetensors(path)
                 else:
-                    tensors |= {key: LazyTensor.of(each) for key, each in load_state_dict(path).items()}
+                    tensors |= {key: LazyTensor.of(each) for key, each in read_pickled_weights(path).items()}
         return tensors
 
     @cached_property
@@ -333,11 +332,11 @@ def _looks_ahead(config: Any) -> bool:
 def _transformers() -> Any:
     # Unless this is set, each forked loader worker warns about the tokenizer, which it never uses.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
-    import huggingface_hub.utils.logging
+    import huggingface_hub
     import transformers
 
     transformers.logging.disable_progress_bar()
     if "TRANSFORMERS_VERBOSITY" not in os.environ:
         transformers.logging.set_verbosity_error()
-        huggingface_hub.utils.logging.set_verbosity_error()
+        huggingface_hub.logging.set_verbosity_error()
     return transformers

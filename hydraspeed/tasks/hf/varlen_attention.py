@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hydraspeed.private.transformers import attention_of, set_attention, window_of_mask
+
 NAME = "hydraspeed_joined"
 _GROUPED_TOKENS = {"cpu": 128, "cuda": 2048}
 
@@ -67,12 +69,12 @@ _row: ContextVar[Row | None] = ContextVar("row", default=None)
 @contextmanager
 def joining(model: Any, row: Row) -> Iterator[None]:
     """Outside, the model's attention goes on to be transformers' sdpa."""
-    if model.config._attn_implementation != NAME:
+    if attention_of(model) != NAME:
         from transformers import AttentionInterface, AttentionMaskInterface
 
         AttentionInterface.register(NAME, _attention)
         AttentionMaskInterface.register(NAME, _mask)
-        model.config._attn_implementation = NAME
+        set_attention(model, NAME)
     token = _row.set(row)
     try:
         yield
@@ -81,13 +83,11 @@ def joining(model: Any, row: Row) -> Iterator[None]:
 
 
 def _mask(*args: Any, **kwargs: Any) -> Any:
-    from transformers.masking_utils import sdpa_mask
+    from transformers import AttentionMaskInterface
 
     if (row := _row.get()) is None:
-        return sdpa_mask(*args, **kwargs)
-    if kwargs.get("use_vmap"):
-        raise NotImplementedError("the model has an attention pattern of its own")
-    return replace(row, window=kwargs.get("local_size"))
+        return AttentionMaskInterface()["sdpa"](*args, **kwargs)
+    return replace(row, window=window_of_mask(kwargs))
 
 
 # Each row has other lengths.
@@ -95,10 +95,11 @@ def _mask(*args: Any, **kwargs: Any) -> Any:
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> Any:
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    from transformers import AttentionInterface
 
+    sdpa = AttentionInterface()["sdpa"]
     if not isinstance(row := attention_mask, Row):
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        return sdpa(module, query, key, value, attention_mask, **options)
     groups = row.groups(query.device)
     sizes = [row.shared, *(length - row.shared for length, _ in groups)]
     start, *samples = zip(*(each.split(sizes, dim=2) for each in (query, key, value)), strict=True)
@@ -107,6 +108,6 @@ def _attention(
         queries, keys, values = (
             (torch.cat(pair, dim=2) for pair in zip(start, own, strict=True)) if row.shared else own
         )
-        output, _ = sdpa_attention_forward(module, queries, keys, values, mask, **options)
+        output, _ = sdpa(module, queries, keys, values, mask, **options)
         outputs.append(output[:, row.shared :] if outputs and row.shared else output)
     return torch.cat(outputs, dim=1), None
