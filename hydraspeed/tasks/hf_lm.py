@@ -100,7 +100,7 @@ class FineTuning:
     def hub_model(self) -> HubModel | None:
         return self._pretrained.hub
 
-    def download(self) -> None:
+    def fetch_hub_files(self) -> None:
         if (hub := self._pretrained.hub) and not self._is_planned:
             notices().facts["Revision"] = f"{hub.name} at {hub.commit}"
             with suppress(ConfigError):  # A subclass with data of its own may need none.

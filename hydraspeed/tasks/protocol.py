@@ -39,8 +39,8 @@ class PretrainedTask(Protocol):
     def hub_model(self) -> HubModel | None:
         """None for a folder."""
 
-    def download(self) -> None:
-        """Fetch all that a run will read from the Hub."""
+    def fetch_hub_files(self) -> None:
+        """All that a run will read."""
 
     def build_deferred_model(self) -> nn.Module:
         """Its weights may stay in their files until the engine places them."""
@@ -102,7 +102,7 @@ class Task:
             self.hub_model.downloads = is_first
         yield
         if self.hub_model:
-            self._task.download()
+            self._task.fetch_hub_files()
 
     @property
     def starts_pretrained(self) -> bool:
@@ -289,7 +289,7 @@ def _built(node: dict[str, Any]) -> Any:
     rest = {key: value for key, value in node.items() if key != "revision"}
     if "revision" in node and not takes(locate("task", rest), "revision"):
         task = build("task", rest)
-        if _hub_model_of(task):
+        if _hub_model_of(task) or (isinstance(task, PretrainedTask) and node["revision"] is None):
             return task
     return build("task", node)
 

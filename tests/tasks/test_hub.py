@@ -239,6 +239,13 @@ def test_every_file_that_a_tokenizer_may_read_is_fetched():
     assert not [name for name in names if not any(fnmatch(name, each) for each in TOKENIZER_FILES)]
 
 
+def test_a_subclass_that_takes_no_revision_may_inherit_the_key(versions):
+    node = {"_target_": f"{__name__}.Fixed", "name": str(versions[0]), "data": None}
+    assert Task(node | {"revision": None}).hub_model is None
+    with pytest.raises(ConfigError, match=r"task\.revision"):
+        Task(node | {"revision": "main"})
+
+
 def test_a_revision_that_can_mean_nothing_is_refused(versions):
     with pytest.raises(ConfigError, match=r"task\.revision is for a model on the Hugging Face Hub"):
         FineTuning(str(versions[0]), revision="main")
