@@ -28,7 +28,7 @@ def test_a_config_alone_takes_the_planned_devices_way(tmp_path, target, device, 
         samples = task.training_sets()[""]
         assert not task.held_out_sets("val")
         batch = task.collate([samples[index] for index in range(4)])
-        with Fakes().running() as fakes:
+        with Fakes(on_gpu=False).running() as fakes:
             model = fakes.build(task.build_model)
             task.losses(model, batch)  # The first pass looks for shortcuts.
             functional = torch.nn.functional
