@@ -38,7 +38,7 @@ def _pose_as_cuda():
     names = {
         **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), always(True)),
         **dict.fromkeys(("_lazy_init", "set_device", "set_device_index"), always(None)),
-        **dict.fromkeys(("current_device", "current_device_index"), always(0)),
+        **dict.fromkeys(("current_device", "current_device_index"), always(DEVICE.index)),
         **dict.fromkeys(("manual_seed", "manual_seed_all"), generator.manual_seed),
         "device": always(nullcontext()),
         "device_count": lambda: int(os.environ.get("LOCAL_WORLD_SIZE", 1)),

@@ -108,18 +108,18 @@ class Allocator:
 allocator = Allocator()
 
 
-def storage_of(tensor):
-    """With torch functions off. None if it has no memory."""
-    tensor = getattr(tensor, "_local_tensor", tensor)
+def storages_of(tensor):
+    """With torch functions off. That of its values comes first."""
+    parts = [tensor := getattr(tensor, "_local_tensor", tensor)]
     if tensor.is_sparse:
         with torch._C._DisableTorchDispatch():
-            tensor = tensor._values()
-    return tensor.untyped_storage() if torch._C._has_storage(tensor) and not tensor.is_meta else None
+            parts = [tensor._values(), tensor._indices()]
+    return [each.untyped_storage() for each in parts if torch._C._has_storage(each) and not each.is_meta]
 
 
 def block_of(tensor):
     with torch._C.DisableTorchFunction():
-        return getattr(storage_of(tensor), "block", None)
+        return next((getattr(each, "block", None) for each in storages_of(tensor)), None)
 
 
 def is_on_device(tensor):
@@ -137,7 +137,7 @@ def touch(tensor, timeline, writes, name):
         last = start + sum(
             (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
         )
-    origin, size = getattr(storage_of(tensor), "offset", 0), tensor.element_size()
+    origin, size = getattr(storages_of(tensor)[0], "offset", 0), tensor.element_size()
     block.touch(timeline, origin + start * size, origin + (last + 1) * size, writes, name)
 
 

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.accelerator import nccl
-from tests.accelerator.memory import Block, allocator, block_of, is_on_device, storage_of, touch
+from tests.accelerator.memory import Block, allocator, block_of, is_on_device, storages_of, touch
 from tests.accelerator.streams import Violation, current_stream, host
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
@@ -57,7 +57,7 @@ class Operations(TorchDispatchMode):
         if runs_on_device and not is_copy and name not in _MIXED:
             for each in on_host:
                 if each.dim() or any(each is target for target in written):
-                    raise Violation(f"{func} has tensors on two devices, cuda:0 and cpu.")
+                    raise Violation(f"{func} has tensors on two devices, the GPU and the host.")
 
         device, pinned = kwargs.get("device"), kwargs.get("pin_memory")
         # Python's factories always say whether to pin, and torch's own calls of them do not.
@@ -82,14 +82,16 @@ class Operations(TorchDispatchMode):
         with _device_generator() if is_launched and _draws(func) else nullcontext():
             result = func(*args, **kwargs)
         outputs = tensors_in([result])
-        for each in outputs if ends_on_device or pinned else ():
-            storage = storage_of(each)
-            if (
-                storage is not None
-                and not hasattr(storage, "block")
-                and not any(each is one for one in inputs)
-            ):
-                Block(storage, on_device=ends_on_device).is_guessed = is_guessed
+        if ends_on_device or pinned:
+            # A sparse tensor may get new memory in place.
+            new = [
+                each
+                for each in (*outputs, *written)
+                if each.is_sparse or not any(each is one for one in inputs)
+            ]
+            for storage in (storage for each in new for storage in storages_of(each)):
+                if not hasattr(storage, "block"):
+                    Block(storage, on_device=ends_on_device).is_guessed = is_guessed
         if "empty" not in name:
             waits = _waits(func, named, [*inputs, *outputs]) if is_copy or is_launched else False
             self._note(str(func), inputs, [*written, *outputs], is_launched, waits)

@@ -1,6 +1,7 @@
 """Streams and events, as vector clocks."""
 
 import itertools
+import os
 import sys
 import threading
 import time
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
-DEVICE = torch.device("cuda", 0)
+DEVICE = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 _numbers = itertools.count()
 _thread = threading.local()
 
@@ -49,7 +50,7 @@ class Host(Timeline):
 
 
 class Stream(Timeline):
-    device, device_index, cuda_stream = DEVICE, 0, 0
+    device, device_index, cuda_stream = DEVICE, DEVICE.index, 0
 
     def __init__(self, device=None, priority=0):
         super().__init__(f"stream {next(_numbers)}")

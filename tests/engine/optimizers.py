@@ -102,7 +102,7 @@ class OddState(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         self.calls += 1
-        self.state["clock"] = self.state.get("clock", torch.zeros(2)) + 1
+        self.state["clock"] = self.state.get("clock", torch.zeros(2, device="cpu")) + 1
         rate = self.param_groups[0]["lr"] / self.calls / self.state["clock"][0]
         for each in (each for each in self.param_groups[0]["params"] if each.grad is not None):
             state = self.state[each]
