@@ -320,6 +320,8 @@ _ON_PARAMETER: dict[str, Callable[..., Any]] = {
     "grad.__get__": _get_grad,
     "grad.__set__": _set_grad,
     "grad.__delete__": _set_grad,
+    # Where it is used. Callers such as generate() put their inputs there, even if its shards are offloaded.
+    "device.__get__": lambda origin: origin.access.device,
     "requires_grad_": _set_requires_grad,
     "requires_grad.__set__": _set_requires_grad,
     # Autograd's gradient arrives at the gathered parameter. FSDP itself runs the other kind, on the DTensor.
