@@ -47,7 +47,7 @@ class FakeSteps:
             cast(Task, _Strict(task, fakes)), self._engine, workload.world, settings, passes_apart=True
         )
         self._accelerator = cast(PlannedAccelerator, workload.world.accelerator)
-        self._omitted = workload.omits_frozen_weights or workload.rebuildable
+        self._omitted = workload.task.pretrained is not None or workload.rebuildable
         self._step(1, 1)  # It makes the optimizer's state.
         if self._accelerator.is_gpu and settings.zero.offload:
             self._leave_out_the_host()
