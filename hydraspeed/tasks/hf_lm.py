@@ -40,6 +40,9 @@ from hydraspeed.tasks.text import require_fraction
 class FineTuning:
     export_ignores = ("path", "val_path", "field", "chat_template")
 
+    # Some of transformers' models reach into their blocks, where stage 3 has only shards.
+    _explicit_up_to_stage = 2
+
     def __init__(
         self,
         model: str = "distilbert/distilgpt2",

@@ -73,6 +73,8 @@ class Windows:
 
 
 class LanguageModel:
+    _explicit_up_to_stage = 3
+
     def __init__(
         self,
         path: str | None = None,

@@ -104,6 +104,10 @@ class Task:
         if self.hub_model:
             self._task.fetch_hub_files()
 
+    def is_explicit_at(self, stage: int) -> bool:
+        """Whether it keeps the contract of the engine's core. A built-in class says so, and not for subclasses."""
+        return bool(stage <= vars(type(self._task)).get("_explicit_up_to_stage", -1))
+
     @property
     def starts_pretrained(self) -> bool:
         return bool(getattr(self._task, "starts_pretrained", False))

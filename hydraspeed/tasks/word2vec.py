@@ -56,6 +56,8 @@ class Passages:
 
 
 class Word2Vec:
+    _explicit_up_to_stage = 3
+
     def __init__(
         self,
         path: str | None = None,

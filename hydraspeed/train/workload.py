@@ -19,6 +19,7 @@ from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.engine.model.blocks import compile_blocks, find_blocks, recompute
 from hydraspeed.engine.optim.kernels import fuse
+from hydraspeed.engine.optim.probe import is_elementwise
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.rank import Rank
 from hydraspeed.optim import Muon, mark_matrices_in
@@ -190,7 +191,10 @@ class Workload:
         if settings.backward.recompute:
             recompute(model, blocks)
         fuse(optimizer := self.build_optimizer(settings, model))
-        return ImplicitEngine(model, optimizer, self.world, settings.for_engine(), blocks=blocks)
+        # An unknown optimizer may part the ranks, as by rounding at random.
+        is_known = is_elementwise(optimizer) or type(optimizer) is Muon
+        kind = Engine if is_known and self.task.is_explicit_at(settings.zero.stage) else ImplicitEngine
+        return kind(model, optimizer, self.world, settings.for_engine(), blocks=blocks)
 
     def build_optimizer(self, settings: Settings, model: nn.Module) -> Optimizer:
         groups = self.task.parameter_groups(model)
