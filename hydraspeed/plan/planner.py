@@ -73,6 +73,8 @@ class Planner:
             settings = settings.model_copy(
                 update={"optim": settings.optim | {"_target_": "torch.optim.Adam"}}
             )
+        with suppress(Exception):  # A model may need more of its blocks than their output.
+            return self._run(settings, None, skips_repeats=True)
         obstacle = None
         for _ in ("the whole step", "the state alone"):
             try:
@@ -96,14 +98,14 @@ class Planner:
                 module.sparse, self._is_sparse = False, True
         return model
 
-    def _run(self, settings: Settings, obstacle: str | None) -> Forecast:
+    def _run(self, settings: Settings, obstacle: str | None, skips_repeats: bool = False) -> Forecast:
         question, forecast = self._question, Forecast(obstacle=obstacle)
         room, peaks = question.usable_mb - self.answer.runtime_mb, forecast.peaks_mb
         plan, read = settings.batch.plan(question.cluster.ranks), None if obstacle else self._read
         samples = plan.largest_pass
         with Fakes(question.cluster.on_gpu).running() as fakes:
             self._build(fakes)
-            with closing(FakeSteps(self._workload, settings, fakes, read)) as steps:
+            with closing(FakeSteps(self._workload, settings, fakes, read, skips_repeats)) as steps:
                 peaks[samples], forecast.bytes_sent = steps.as_configured()
                 forecast.host_mb = steps.host_mb()
                 if obstacle:
@@ -136,7 +138,8 @@ def _answer(question: Question, folder: Path) -> Answer:
     # Forks, which inherit the imports and the data sets. This process has run no thread and no GPU.
     processes = min(_MOST_PROCESSES, len(question.variants), os.cpu_count() or 1)
     with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
-        return replace(_planner.answer, forecasts=list(pool.map(_forecast, question.variants)))
+        # The highest stages take longest, so they go first.
+        return replace(_planner.answer, forecasts=list(pool.map(_forecast, question.variants[::-1]))[::-1])
 
 
 def _forecast(settings: Settings) -> Forecast:

@@ -29,7 +29,7 @@ class Shapes:
 
     def of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result, with a Form in each tensor's place."""
-        key = func, _key(args), _key(kwargs.items())
+        key = func, key_of(args), key_of(kwargs.items())
         try:
             known = self._known.get(key)
         except (TypeError, NotImplementedError):  # An argument has no hash, as a process group has none.
@@ -58,12 +58,12 @@ class Shapes:
             return tree_map_only(Tensor, form, func(*args, **kwargs))
 
 
-def _key(values: Any) -> tuple[Any, ...]:
+def key_of(values: Any) -> tuple[Any, ...]:
     return tuple(
         [
             (each.shape, each.stride(), each.dtype, each.is_meta)
             if isinstance(each, Tensor)
-            else _key(each)
+            else key_of(each)
             if isinstance(each, list | tuple)
             else (each, type(each))
             for each in values

@@ -12,9 +12,10 @@ from hydraspeed.config.batch import ceil_div
 from hydraspeed.config.schema import Settings
 from hydraspeed.data.batches import MicroBatch
 from hydraspeed.engine.checkpoint.checkpointer import Checkpointer
-from hydraspeed.engine.model.blocks import find_blocks
+from hydraspeed.engine.model.blocks import find_blocks, recompute
 from hydraspeed.plan.fakes import Fakes
 from hydraspeed.plan.rank_zero import PlannedAccelerator
+from hydraspeed.plan.repeats import skip_repeats
 from hydraspeed.private.torch import tree_leaves, without_dispatch_modes
 from hydraspeed.tasks.protocol import Task
 from hydraspeed.tracking.memory import MB
@@ -34,15 +35,22 @@ class FakeSteps:
         settings: Settings,
         fakes: Fakes,
         read: Callable[[int], MicroBatch] | None,
+        skips_repeats: bool,
     ) -> None:
         """`read` gives a micro-batch of that many samples. Without it, the model's passes are left out."""
         self._fakes, self._read = fakes, read or (lambda samples: MicroBatch(None, samples, {}))
         self._plan = settings.batch.plan(workload.world.size)
         task, model = workload.task, workload.model
+        blocks = task.blocks(model)
         if read is None:
-            task = cast(Task, _WeightsOnly(model, task.blocks(model)))
+            task = cast(Task, _WeightsOnly(model, blocks))
         self._all_passes = task.represents and not self._plan.group
-        self._engine = workload.build_engine(settings.model_copy(update={"compile": False}))
+        if settings.backward.recompute:
+            recompute(model, blocks)
+        if skips_repeats:
+            skip_repeats(blocks or find_blocks(model), fakes.live)
+        as_built = settings.model_copy(update={"compile": False}).with_keys("backward", recompute=False)
+        self._engine = workload.build_engine(as_built)
         self._stepper = Stepper(
             cast(Task, _Strict(task, fakes)), self._engine, workload.world, settings, passes_apart=True
         )

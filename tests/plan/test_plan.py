@@ -1,5 +1,6 @@
 """`plan` against real runs, and as a user meets it."""
 
+import gc
 import inspect
 import json
 import shlex
@@ -9,6 +10,8 @@ import torch
 from torch import nn
 
 from benchmarks import live_tensors
+from hydraspeed.train.step import Stepper
+from tests.accelerator import allocator, counting
 from tests.commands import here, metrics, on, run
 from tests.experiments import Classifier, Contrastive, command
 
@@ -32,6 +35,8 @@ def way_of(row):
     [
         pytest.param("batch.mbs=4 comm=fp16", marks=pytest.mark.full),
         "batch.mbs=16 precision=bf16 half_weights=true optim=muon",
+        # Deep enough for blocks to be skipped, beside autocast's cache.
+        "batch.mbs=8 precision=bf16 task.layers=8",
         pytest.param("batch.mbs=3 comm=int8 ema.decay=0.9 task.dropout=0.1", marks=pytest.mark.full),
     ],
 )
@@ -51,15 +56,17 @@ def test_peaks_and_bytes_are_those_of_real_runs(ranks, tmp_path, words):
 
 @pytest.mark.full
 @pytest.mark.slow
-def test_bytes_over_two_nodes(ranks, tmp_path):
+@pytest.mark.parametrize("shard_size", ["null", "node"])
+def test_bytes_over_two_nodes(ranks, tmp_path, shard_size):
     small = ["task.width=32", "task.layers=2", "batch.size=16", "batch.mbs=1", "comm=fp16"]
     cluster = ["launch=slurm", "launch.nodes=2", "launch.ranks_per_node=2", "launch.gpus_per_node=0"]
-    for row in plan(*small, *cluster)["rows"][::2]:
+    for row in plan(*small, *cluster, "zero.stage=1", f"zero.shard_size={shard_size}")["rows"][::2]:
         folder = tmp_path / str(row["zero_stage"])
         on(
             ranks(4, 2),
             *small,
             *way_of(row),
+            f"zero.shard_size={shard_size if row['zero_stage'] else 'null'}",
             "trainer.steps=2",
             "trainer.eval_samples=0",
             f"output_dir={folder}",
@@ -102,6 +109,39 @@ def test_a_model_far_larger_than_this_machine_from_its_config_alone(tmp_path):
     )
     assert "#SBATCH --nodes=8" in found["sbatch"] and "--gpus-per-node=a100_80gb:8" in found["sbatch"]
     assert "hidden" not in json.dumps(found) and [each.name for each in tmp_path.iterdir()] == ["config.json"]
+
+
+@pytest.mark.slow
+def test_a_gpus_peak_and_host_memory_are_the_simulated_ones(gpus, tmp_path):
+    def measure(*words):
+        gc.collect()
+        held, pinned, peaks, run = allocator.allocated, allocator.pinned, [], Stepper.run
+        with pytest.MonkeyPatch.context() as patch:
+
+            def counted(*arguments, **options):
+                with counting() as counts:
+                    result = run(*arguments, **options)
+                peaks.append(((counts.peak - held) / 2**20, (allocator.pinned - pinned) / 2**20))
+                return result
+
+            patch.setattr(Stepper, "run", counted)
+            here(*words, "trainer.steps=2", "checkpoint.every=1", "trainer.eval_samples=0").ok()
+        return peaks[-1]
+
+    words = [
+        "task.width=256",
+        "task.layers=6",
+        "task.context=32",
+        "batch.size=4",
+        "batch.mbs=1",
+        "comm.bucket_mb=1",
+    ]
+    rows = plan(*words, "launch=slurm", "launch.gpus_per_node=h100:2")["rows"]
+    for row in (rows[0], rows[5], rows[6]):
+        peak, pinned = gpus(2).run(
+            measure, *words, *way_of(row), f"output_dir={tmp_path / str(row['zero_stage'])}"
+        )[0]
+        assert (row["memory_mb"], row["host_memory_mb"]) == pytest.approx((peak, pinned), rel=0.1), row
 
 
 class Branches(Classifier):
