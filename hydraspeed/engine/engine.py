@@ -238,5 +238,6 @@ class Engine:
 
     def _give_masters(self, strategies: list[Strategy]) -> list[Strategy]:
         if self.sharded_optimizer is not None:
-            self.sharded_optimizer.add([entry for strategy in strategies for entry in strategy.entries])
+            new = {entry for strategy in strategies for entry in strategy.entries}
+            self.sharded_optimizer.add([entry for entry in self.table if entry in new])
         return strategies
