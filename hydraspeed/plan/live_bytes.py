@@ -26,11 +26,6 @@ class LiveBytes:
     def storages(self) -> dict[int, weakref.ref[UntypedStorage]]:
         return dict(self._watches)
 
-    def end_with(self, storage: UntypedStorage, other: UntypedStorage) -> None:
-        """It ceases to count when the other ceases to exist."""
-        watch = weakref.ref(storage)
-        weakref.finalize(other, lambda: (held := watch()) is not None and self.leave_out(held))
-
     def leave_out(self, storage: UntypedStorage) -> bool:
         """Whether it has counted so far."""
         self.now -= (size := self._sizes.pop(identity_of(storage), 0))

@@ -16,15 +16,17 @@ from torch import Tensor, UntypedStorage, nn
 from hydraspeed.plan.fakes import fake
 from hydraspeed.plan.live_bytes import LiveBytes
 from hydraspeed.plan.shapes import key_of
+from hydraspeed.private.torch import backward_pass
 
-_AT_EACH_END = 2
+# In a shorter row, no bucket may leave during the blocks that run, so its working space would miss their peak.
+_AT_EACH_END, _SHORTEST_ROW = 2, 16
 
 
 def skip_repeats(blocks: Sequence[nn.Module], live: LiveBytes) -> None:
     for _, alike in groupby(blocks, _form_of):
-        if repeats := (row := list(alike))[_AT_EACH_END:-_AT_EACH_END]:
+        if len(row := list(alike)) >= _SHORTEST_ROW:
             example = _Example(row[_AT_EACH_END - 1], live)
-            for block in repeats:
+            for block in row[_AT_EACH_END:-_AT_EACH_END]:
                 block.forward = partial(example.repeat, block, block.forward)
 
 
@@ -56,9 +58,13 @@ class _Example:
         for storage in (each for reference in self._left if (each := reference()) is not None):
             twins.append(twin := fake([storage.nbytes()], torch.uint8))
             self._live.add(twin.untyped_storage())
-            # What is not kept for the backward pass, such as autocast's cache, goes when the example's does.
-            self._live.end_with(twin.untyped_storage(), storage)
+            weakref.finalize(storage, self._let_go, weakref.ref(twin.untyped_storage()))
         return _Repeat.apply(twins, args[0], *(each for each in block.parameters() if each.requires_grad))
+
+    def _let_go(self, twin: weakref.ref[UntypedStorage]) -> None:
+        """What is not kept for the backward pass, such as autocast's cache, goes when the example's does."""
+        if backward_pass() is None and (storage := twin()) is not None:
+            self._live.leave_out(storage)
 
 
 class _Repeat(torch.autograd.Function):

@@ -36,7 +36,7 @@ def way_of(row):
         pytest.param("batch.mbs=4 comm=fp16", marks=pytest.mark.full),
         "batch.mbs=16 precision=bf16 half_weights=true optim=muon",
         # Deep enough for blocks to be skipped, beside autocast's cache.
-        "batch.mbs=8 precision=bf16 task.layers=8",
+        pytest.param("batch.mbs=8 precision=bf16 task.layers=16", marks=pytest.mark.full),
         pytest.param("batch.mbs=3 comm=int8 ema.decay=0.9 task.dropout=0.1", marks=pytest.mark.full),
     ],
 )
@@ -129,8 +129,8 @@ def test_a_gpus_peak_and_host_memory_are_the_simulated_ones(gpus, tmp_path):
         return peaks[-1]
 
     words = [
-        "task.width=256",
-        "task.layers=6",
+        "task.width=128",
+        "task.layers=16",
         "task.context=32",
         "batch.size=4",
         "batch.mbs=1",
