@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hydraspeed.private.torch import OpOverload, TorchDispatchMode
+from hydraspeed.private.torch import OpOverload, TorchDispatchMode, schema_of
 
 Arguments = dict[str, Any]
 # Below most chances and above most, so that what happens only now and then does happen with one of them.
@@ -132,7 +132,7 @@ class Steady(TorchDispatchMode):
     def _without_chance(self, function: Any, name: str, args: Any, kwargs: Arguments) -> Any:
         self._count_a_draw(name == "randperm" and args[0] == 1)
         if name not in _CONSTANTS:
-            names = [each.name for each in function._schema.arguments]
+            names = [each.name for each in schema_of(function).arguments]
             args = [_WITHOUT_DROPOUT.get(key, value) for key, value in zip(names, args, strict=False)]
             return function(*args, **{key: _WITHOUT_DROPOUT.get(key, value) for key, value in kwargs.items()})
         drawn = function(*args, **kwargs)
@@ -142,7 +142,7 @@ class Steady(TorchDispatchMode):
 
 
 def _named(function: Any, args: Any, kwargs: Arguments) -> Arguments:
-    declared = function._schema.arguments
+    declared = schema_of(function).arguments
     defaults = {each.name: each.default_value for each in declared if each.default_value is not None}
     return defaults | {each.name: value for each, value in zip(declared, args, strict=False)} | kwargs
 
