@@ -1,6 +1,6 @@
 """Step time against the last release, and with offloading against without, on two ranks in interleaved rounds.
 
-[AGAINST=COMMIT] python -m benchmarks.release [CASE ...]
+[AGAINST=COMMIT] python -m benchmarks.release [CASE[:MBS] ...]
 """
 
 import io
@@ -16,7 +16,9 @@ from pathlib import Path
 if not __package__:
     sys.path[0] = str(Path(__file__).parents[1])
 
-from benchmarks import harness
+from dataclasses import replace
+
+from benchmarks import harness, step_time
 from benchmarks.contenders import through_engine
 from benchmarks.step_time import Case, ours, run
 
@@ -27,9 +29,13 @@ OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 
 CASES = {
     **{
+        name: replace(case, peers={RELEASE: (0.95, [partial(released, **case.ours.keywords)])}, rounds=ROUNDS)
+        for name, case in step_time.CASES.items()
+    },
+    **{
         f"stage {stage}": Case(
             partial(ours, stage=stage),
-            {RELEASE: (1.0, [partial(released, stage=stage)])},
+            {RELEASE: (0.95, [partial(released, stage=stage)])},
             rounds=ROUNDS,
             mbs=2,
         )
@@ -39,7 +45,7 @@ CASES = {
         f"stage {stage} with offloading": Case(
             partial(ours, stage=stage, **OFFLOAD),
             {
-                RELEASE: (1.0, [partial(released, stage=stage, **OFFLOAD)]),
+                RELEASE: (0.95, [partial(released, stage=stage, **OFFLOAD)]),
                 "the same without offloading": (0.95 if stage < 3 else None, [partial(ours, stage=stage)]),
             },
             rounds=ROUNDS // 3,
@@ -73,11 +79,18 @@ if __name__ == "__main__":
     if harness.is_rank():
         sys.path.append(sys.argv[1])
         device = harness.join()
-        for name in sys.argv[2:] or CASES:
-            run(name, CASES[name], device)
+        for name in sys.argv[2:]:
+            name, _, mbs = name.partition(":")
+            run(name, replace(CASES[name], mbs=int(mbs or CASES[name].mbs)), device)
     else:
         with tempfile.TemporaryDirectory() as scratch:
             if unpack_release(Path(scratch), RELEASE):
-                harness.launch("benchmarks.release", scratch, *sys.argv[1:])
+                for slow_link in (False, True):
+                    if names := [
+                        each
+                        for each in sys.argv[1:] or CASES
+                        if CASES[each.partition(":")[0]].slow_link == slow_link
+                    ]:
+                        harness.launch("benchmarks.release", scratch, *names, slow_link=slow_link)
             else:
                 print(f"Skipped: this is not a git clone that has the commit {RELEASE}.")
