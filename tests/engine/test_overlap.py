@@ -220,7 +220,7 @@ def two_engines(engine):
 @pytest.mark.parametrize(
     "script", [with_a_view, compiled, with_compiled_blocks, clips_by_hand, two_passes, two_engines]
 )
-def test_scripts_that_gates_do_not_see(ranks, name, script):
+def test_scripts_that_no_module_sees(ranks, name, script):
     assert_no_bit_changes(ranks(2), name, script)
 
 
