@@ -1,8 +1,10 @@
 """Two real hosts, whose names mislead and whose shared folder is late."""
 
 import contextlib
+import re
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -77,3 +79,12 @@ def test_a_script_under_plain_srun_joins_one_group_across_the_hosts(cluster):
     srun = [*cluster.on("login"), "srun", "--nodes=2", "--ntasks-per-node=2", sys.executable]
     with Process(SCRIPT, program=srun) as script:
         assert_joined(script.finish().ok().output, 4, per_node=2)
+
+
+def test_hybrid_sharding_sends_at_most_a_quarter_between_the_hosts(cluster, record_property):
+    srun = [*cluster.on("login"), "srun", "--nodes=2", "--ntasks-per-node=2", sys.executable]
+    with Process(Path(__file__).with_name("bytes_between_hosts.py"), program=srun) as script:
+        output = script.finish().ok().output
+    full, hybrid = (sum(map(int, re.findall(rf"groups of {size}: (\d+)", output))) for size in (4, 2))
+    record_property("bytes", (full, hybrid))
+    assert 0 < hybrid <= full / 4
