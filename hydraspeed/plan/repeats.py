@@ -18,13 +18,15 @@ from hydraspeed.plan.live_bytes import LiveBytes
 from hydraspeed.plan.shapes import key_of
 from hydraspeed.private.torch import backward_pass
 
-# In a shorter row, no bucket may leave during the blocks that run, so its working space would miss their peak.
-_AT_EACH_END, _SHORTEST_ROW = 2, 16
+_AT_EACH_END = 2
+# Between smaller blocks, no bucket may leave during those that run, and its working space would miss their peak.
+_FEWEST_VALUES = 1 << 23
 
 
 def skip_repeats(blocks: Sequence[nn.Module], live: LiveBytes) -> None:
     for _, alike in groupby(blocks, _form_of):
-        if len(row := list(alike)) >= _SHORTEST_ROW:
+        row = list(alike)
+        if len(row) > 2 * _AT_EACH_END and sum(map(Tensor.numel, row[0].parameters())) >= _FEWEST_VALUES:
             example = _Example(row[_AT_EACH_END - 1], live)
             for block in row[_AT_EACH_END:-_AT_EACH_END]:
                 block.forward = partial(example.repeat, block, block.forward)

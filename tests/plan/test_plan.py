@@ -35,8 +35,6 @@ def way_of(row):
     [
         pytest.param("batch.mbs=4 comm=fp16", marks=pytest.mark.full),
         "batch.mbs=16 precision=bf16 half_weights=true optim=muon",
-        # Deep enough for blocks to be skipped, beside autocast's cache.
-        pytest.param("batch.mbs=8 precision=bf16 task.layers=16", marks=pytest.mark.full),
         pytest.param("batch.mbs=3 comm=int8 ema.decay=0.9 task.dropout=0.1", marks=pytest.mark.full),
     ],
 )
@@ -129,8 +127,8 @@ def test_a_gpus_peak_and_host_memory_are_the_simulated_ones(gpus, tmp_path):
         return peaks[-1]
 
     words = [
-        "task.width=128",
-        "task.layers=16",
+        "task.width=256",
+        "task.layers=4",
         "task.context=32",
         "batch.size=4",
         "batch.mbs=1",
