@@ -13,7 +13,7 @@ from hydraspeed.data.batches import MicroBatch
 from hydraspeed.data.randomness import seed_group, seed_step
 from hydraspeed.data.transfer import to_device
 from hydraspeed.engine.model.placement import promote
-from hydraspeed.engine.optim.sparse import fit_gradients
+from hydraspeed.engine.optim.kernels import fit_gradients
 from hydraspeed.engine.parameters import ParameterTable
 from hydraspeed.train import conflict
 from hydraspeed.train.sums import Counts, local_counts

@@ -1,8 +1,11 @@
-"""Makes the most of the optimizer's fused kernel."""
+"""Gives the optimizer's kernel its gradients in the form that it takes, and makes the most of a fused one."""
+
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from hydraspeed.comm.sparse import as_rows, from_rows
 from hydraspeed.engine.optim.scaling import gradient_values
 from hydraspeed.engine.parameters import parameters_of
 
@@ -62,3 +65,26 @@ def _match_layouts(optimizer: Optimizer) -> None:
                     and value.stride() != parameter.stride()
                 ):
                     state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def takes_sparse(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Whether a sparse gradient gives this group the update that the dense one would, or must be sparse."""
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        return True
+    touches_every_row = any(group.get(option) for option in ("weight_decay", "momentum", "fused"))
+    return type(optimizer) in (torch.optim.SGD, torch.optim.Adagrad) and not touches_every_row
+
+
+def fit_gradients(optimizer: Optimizer) -> None:
+    """Give each gradient the layout that its optimizer takes."""
+    needs_sparse = isinstance(optimizer, torch.optim.SparseAdam)
+    for group in optimizer.param_groups:
+        keeps_sparse = takes_sparse(optimizer, group)
+        for parameter in group["params"]:
+            gradient = parameter.grad
+            if gradient is None:
+                continue
+            if gradient.is_sparse and not keeps_sparse:
+                parameter.grad = gradient.to_dense()
+            elif needs_sparse and not gradient.is_sparse:
+                parameter.grad = from_rows(*as_rows(gradient, parameter), parameter.shape)

@@ -16,9 +16,8 @@ from torch import Tensor
 from hydraspeed.accelerator import HOST, Accelerator
 from hydraspeed.comm.exchange import Exchange
 from hydraspeed.config.engine import EngineSettings
-from hydraspeed.engine.optim.kernels import step_scaled
+from hydraspeed.engine.optim.kernels import fit_gradients, step_scaled
 from hydraspeed.engine.optim.probe import find_obstacle, is_elementwise
-from hydraspeed.engine.optim.sparse import fit_gradients
 from hydraspeed.engine.optim.whole_masters import WholeMasters
 from hydraspeed.engine.parameters import Entry, Master, ParameterTable, parameters_of
 from hydraspeed.errors import ConfigError

@@ -24,7 +24,6 @@ from hydraspeed.comm.world import ranks_differ, signed
 from hydraspeed.engine.model.half_weights import accept_half_gradients
 from hydraspeed.engine.model.hooks import Hooks
 from hydraspeed.engine.parallel.layout import Layout, Readiness, cut, overlap
-from hydraspeed.engine.parallel.strategy import UNEVEN_ZERO_GRAD
 from hydraspeed.errors import TrainingError
 
 # Starts on a bucket's values and number.
@@ -32,6 +31,10 @@ Collective = Callable[[Tensor, int, Keep], Wait]
 InFlight = dict[int, Wait]
 # More packed buckets than this would only take memory.
 _MOST_PACKED = 3
+UNEVEN_ZERO_GRAD = (
+    "Only some ranks called zero_grad() after their gradients had been averaged, so the step has no right "
+    "result. Call it on all ranks at the same point."
+)
 
 
 class BucketFlags(NamedTuple):

@@ -2,36 +2,11 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from hydraspeed.comm.exchange import Exchange
 from hydraspeed.engine.parallel.buckets import BucketFlags, Buckets, FlatGradients
 from hydraspeed.engine.parallel.layout import Layout
-from hydraspeed.engine.parallel.strategy import Strategy
+from hydraspeed.engine.parallel.strategy import Bucketed
 from hydraspeed.engine.parameters import Entry
-
-
-class Bucketed(Strategy):
-    """What this stage and the next two have in common."""
-
-    overlaps = True
-    _buckets: Buckets
-
-    @property
-    def has_sent(self) -> bool:
-        return self._buckets.has_sent
-
-    def backward(self, loss: Tensor, last: bool, retain_graph: bool) -> None:
-        with self._buckets.backward_pass(last):
-            loss.backward(retain_graph=retain_graph)
-
-    def zero_grad(self) -> None:
-        self._buckets.drop()
-        super().zero_grad()
-
-    def reset(self) -> None:
-        super().reset()
-        self._buckets.reset()
 
 
 class Replicated(Bucketed):

@@ -17,7 +17,7 @@ from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.model.half_weights import narrow
 from hydraspeed.engine.parallel.buckets import BucketFlags, Buckets, FlatGradients, LooseGradients
 from hydraspeed.engine.parallel.layout import Layout, cut, overlap
-from hydraspeed.engine.parallel.replicated import Bucketed
+from hydraspeed.engine.parallel.strategy import Bucketed
 from hydraspeed.engine.parameters import Entry, Shard
 
 

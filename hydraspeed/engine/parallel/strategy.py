@@ -8,12 +8,8 @@ from torch import Tensor
 
 from hydraspeed.accelerator import Wait
 from hydraspeed.engine.model.hooks import Hooks
+from hydraspeed.engine.parallel.buckets import Buckets
 from hydraspeed.engine.parameters import Entry
-
-UNEVEN_ZERO_GRAD = (
-    "Only some ranks called zero_grad() after their gradients had been averaged, so the step has no right "
-    "result. Call it on all ranks at the same point."
-)
 
 
 class Strategy:
@@ -77,3 +73,26 @@ class Strategy:
             entry.parameter.grad = None
             for shard in entry.shards or ():
                 shard.grad = None
+
+
+class Bucketed(Strategy):
+    """What stages 0 to 2 have in common."""
+
+    overlaps = True
+    _buckets: Buckets
+
+    @property
+    def has_sent(self) -> bool:
+        return self._buckets.has_sent
+
+    def backward(self, loss: Tensor, last: bool, retain_graph: bool) -> None:
+        with self._buckets.backward_pass(last):
+            loss.backward(retain_graph=retain_graph)
+
+    def zero_grad(self) -> None:
+        self._buckets.drop()
+        super().zero_grad()
+
+    def reset(self) -> None:
+        super().reset()
+        self._buckets.reset()

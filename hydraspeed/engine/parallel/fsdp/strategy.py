@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from hydraspeed.comm.exchange import Exchange
+from hydraspeed.engine.parallel.buckets import UNEVEN_ZERO_GRAD
 from hydraspeed.engine.parallel.fsdp.collectives import all_gather_whole, connect, reduce_scatter_whole
 from hydraspeed.engine.parallel.fsdp.lockstep import lockstep_of
 from hydraspeed.engine.parallel.fsdp.passes import Passes
 from hydraspeed.engine.parallel.fsdp.unit import ShardedParameter, Unit
-from hydraspeed.engine.parallel.strategy import UNEVEN_ZERO_GRAD, Strategy
+from hydraspeed.engine.parallel.strategy import Strategy
 from hydraspeed.engine.parameters import Entry, Shard
 from hydraspeed.errors import TrainingError
 from hydraspeed.heap import HeapTrimmer
