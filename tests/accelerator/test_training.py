@@ -49,6 +49,11 @@ def test_a_run_with_validation_an_average_and_a_resume(ranks, gpus, tmp_path, ta
 
 
 @slow
+def test_an_offloaded_block_that_was_fetched_ahead_may_go_unused(gpus, tmp_path):
+    on(gpus(2), *TOY, "zero.stage=3", "zero.offload=cpu", "trainer.steps=2", f"output_dir={tmp_path}").ok()
+
+
+@slow
 def test_dropout_resumes_bit_for_bit(gpus, tmp_path):
     words = [*TOY, "task.dropout=0.3", "backward=recompute", "zero.stage=2", "schedule=constant"]
     for name, steps in (("unbroken", 4), ("resumed", 2), ("resumed", 4)):

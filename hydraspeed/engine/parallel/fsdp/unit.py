@@ -101,7 +101,8 @@ class Unit:
 
     def gather(self) -> None:
         if not self.is_gathered:
-            self.module.unshard()
+            with without_subclasses():  # FSDP checks where the shards really lie.
+                self.module.unshard()
 
 
 class Request(dist.Work):
