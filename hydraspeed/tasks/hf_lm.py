@@ -126,6 +126,9 @@ class FineTuning:
         else:
             model = self._pretrained.deferred_model() if deferred else self._pretrained.load_model()
         model.config.use_cache = False
+        if getattr(model.config, "rescale_every", 0):
+            # For fp16 inference, RWKV divides its weights in place whenever it is evaluated.
+            model.config.rescale_every = 0
         # With tuples, a model's own head cannot read its base's output.
         model.config.return_dict = model.config.get_text_config().return_dict = True
         if self._lora is not None:

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 from hydraspeed.comm.process_groups import init_world
 from hydraspeed.config.engine import EngineSettings
@@ -13,10 +14,12 @@ from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.engine.state import full_state_dict
 from hydraspeed.tasks.protocol import Task
-from tests.commands import assert_same_run, here
+from tests.commands import assert_same_run, here, on
 from tests.engine.test_overlap import slow_gathers
 from tests.tasks.architectures import KINDS, build
 from tests.tasks.test_architectures import IN_CI, NOT_BUILT, REFUSED
+from tests.tasks.test_lora import command
+from tests.tasks.tiny_models import tokenizer, write_chats
 
 SETTINGS = EngineSettings(stage=2, overlap=True, precision="bf16", half_weights=True)
 SMALL = {"lm": "task.width=16 task.layers=2 task.context=8", "word2vec": "task.width=8"}
@@ -80,3 +83,18 @@ def test_the_other_tasks_at_every_stage(ranks, tmp_path, task, words):
 
     assert [ranks(2).run(train, name)[0] for name in ("core", "watched")] == [0, 4]
     assert_same_run(tmp_path / "core", tmp_path / "watched")
+
+
+@pytest.mark.slow
+def test_validation_leaves_rwkvs_weights_as_they_are(ranks, tmp_path):
+    base, run, out = tmp_path / "base", tmp_path / "run", tmp_path / "out"
+    model = build("rwkv", rescale_every=1)
+    for block in model.rwkv.blocks:
+        torch.nn.init.normal_(block.feed_forward.value.weight)
+    model.save_pretrained(base)
+    tokenizer().save_pretrained(base)
+    write_chats(tmp_path / "chats.jsonl")
+    on(ranks(1), *command(base, run, "optim.lr=1e-12", "task.context=128")).ok()
+    here("export", run, out).ok()
+    torch.testing.assert_close(load_file(out / "model.safetensors"), load_file(base / "model.safetensors"))
+    assert type(model.config).from_pretrained(out).rescale_every == 1
