@@ -180,6 +180,20 @@ def test_a_background_save_holds_the_state_of_its_moment(ranks, tmp_path):
     torch.testing.assert_close(*ranks(2).run(check)[1], rtol=0, atol=0)
 
 
+def test_two_engines_save_in_the_background_at_once(ranks, tmp_path):
+    def check():
+        engines = {tmp_path / str(seed): build(stage=2, seed=seed) for seed in range(2)}
+        for _ in range(3):
+            for folder, engine in engines.items():
+                engine.save_checkpoint(folder, background=True)
+        for folder, engine in engines.items():
+            engine.wait_for_checkpoint()
+            (loaded := build(seed=5)).load_checkpoint(folder)
+            torch.testing.assert_close(loaded.full_state_dict(), engine.full_state_dict(), rtol=0, atol=0)
+
+    ranks(2).run(check)
+
+
 def test_what_cannot_be_right_is_refused(ranks, tmp_path):
     def check():
         engine = build(gas=2)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from hydraspeed import ownership
 from hydraspeed.comm.exchange import Exchange
+from hydraspeed.comm.world import World
 from hydraspeed.disk import exists_now, is_full, wait_until
 from hydraspeed.engine.checkpoint.format import VALUES, fingerprint
 from hydraspeed.engine.checkpoint.parts import Part, PartSavePlanner
@@ -24,6 +26,9 @@ from hydraspeed.errors import CheckpointError, DiskFullError
 from hydraspeed.files import write_json
 from hydraspeed.private.torch import is_a_short_write
 from hydraspeed.stored import FORMAT, LATEST, MANIFEST
+
+# All engines of a process save over one group, and so one after another.
+_last_thread: WeakKeyDictionary[World, threading.Thread] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -46,10 +51,13 @@ class Saver:
 
     def start(self, state: State, folder: Path, mark_latest: bool) -> None:
         """Returns as soon as training may change the state again. No earlier save may be under way."""
+        if (earlier := _last_thread.get(self._world)) is not None:
+            earlier.join()
         require_shared(folder.parent, self._world)
         # Not a daemon, so that a script that ends still gets its checkpoint.
         self._thread = threading.Thread(target=self._save, args=(self.copy(state), folder, mark_latest))
         self._thread.start()
+        _last_thread[self._world] = self._thread
 
     def wait(self) -> None:
         if self._thread is not None:
