@@ -110,6 +110,18 @@ def test_replicas_that_come_apart_are_refused(ranks):
     ranks(4).run(work)
 
 
+@pytest.mark.parametrize("method", ["full_tensor", "to_local"])
+def test_a_gradient_that_is_only_its_groups_is_not_handed_out(ranks, method):
+    def work():
+        loop = Loop(3, extras="hybrid").start(Deep())
+        loop.backward(loop.loss())
+        getattr(loop.model.b.weight, method)()
+        with pytest.raises(TrainingError, match="only its own group's"):
+            getattr(loop.model.b.weight.grad, method)()
+
+    ranks(4).run(work)
+
+
 def test_verify_and_eval_take_the_key(ranks, tmp_path):
     words = [*TOY, "zero.stage=3", "zero.shard_size=2", "batch.mbs=1"]
     on(ranks(4, 2), "verify", *words).ok()

@@ -44,6 +44,14 @@ class Origin:
         is_in_use = self.access.in_pass and self.parameter.in_model is self.parameter.gathered
         return self.access.held.get(self.parameter) if self.is_weight and not is_in_use else None
 
+    def require_whole_mean(self) -> None:
+        """Before it is used as the DTensor that it is."""
+        if self.is_gradient and self.access.has_replicas:
+            self.access.lockstep.refuse(
+                f"With hybrid sharding, the DTensor of the gradient of {self.parameter.entry.name} has only its own "
+                "group's part until step(). Use .grad as a plain tensor, without to_local() or full_tensor()."
+            )
+
     def read(self) -> Tensor:
         return self.access.read(self.parameter, self.dtensor, self.is_gradient)
 
@@ -94,6 +102,15 @@ class GuardedShard(_StandsForParameter, DTensor):
     """What the model holds between passes, and a gradient or a detached alias of that."""
 
     __slots__ = ()
+
+    def to_local(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._origin.require_whole_mean()
+        return super().to_local(*args, **kwargs)
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
+        """`full_tensor` comes here."""
+        self._origin.require_whole_mean()
+        return super().redistribute(*args, **kwargs)
 
 
 class OriginalParameter(_StandsForParameter, nn.Parameter):
@@ -162,6 +179,7 @@ def _dispatch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
         args, kwargs = tree_map_only(_GUARDED[:2], _leaf_of, (args, kwargs))
         return _natively(func, *args, **kwargs)
     if any(type(each) is DTensor for each in tree_leaves((args, kwargs))):  # The script knows about DTensors.
+        tree_map_only(GuardedShard, lambda each: each._origin.require_whole_mean(), (args, kwargs))
         return _natively(func, *args, **kwargs)
     if takes_only_the_form(func, first_is_guarded=isinstance(first, _GUARDED)):
         args, kwargs = tree_map_only(_GUARDED, _without_values, (args, kwargs))

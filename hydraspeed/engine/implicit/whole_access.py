@@ -24,6 +24,7 @@ class WholeAccess:
     def __init__(self, fsdp: FullySharded, loss_scale: LossScale) -> None:
         self._fsdp, self._exchange, self._loss_scale = fsdp, fsdp.exchange, loss_scale
         self.lockstep, self.device = fsdp.lockstep, fsdp.exchange.device
+        self.has_replicas = fsdp.exchange.replicas is not None
         self._units = {parameter: unit for unit in fsdp.units for parameter in unit.parameters}
         # A plain copy of the whole, which stands for a parameter while the script holds it gathered.
         self.held: dict[ShardedParameter, Tensor] = {}
