@@ -4,7 +4,6 @@ import math
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import cast
 
 import torch
 
@@ -250,7 +249,8 @@ class Training:
             # Under autocast, arithmetic on fp32 weights would be rounded.
             with torch.no_grad(), engine.autocast() if engine.settings.half_weights else nullcontext():
                 task.after_step(engine.model)
-            cast(ImplicitEngine, engine).after_edits()
+            assert isinstance(engine, ImplicitEngine)
+            engine.after_edits()
         if result.updated and engine.average is not None:
             engine.average.update()
 

@@ -193,6 +193,7 @@ class Workload:
         fuse(optimizer := self.build_optimizer(settings, model))
         # An unknown optimizer may part the ranks, as by rounding at random.
         is_known = is_elementwise(optimizer) or type(optimizer) is Muon
+        is_known &= settings.given_task is None  # An object may have been given methods of its own.
         kind = Engine if is_known and self.task.is_explicit_at(settings.zero.stage) else ImplicitEngine
         return kind(model, optimizer, self.world, settings.for_engine(), blocks=blocks)
 

@@ -6,15 +6,18 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from hydra.utils import instantiate
+from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
+import hydraspeed
 from hydraspeed.comm.process_groups import init_world
 from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.engine.state import full_state_dict
 from hydraspeed.tasks.protocol import Task
-from tests.commands import assert_same_run, here, on
+from tests.commands import ROOT, assert_same_run, here, on, weights
 from tests.engine.test_overlap import slow_gathers
 from tests.tasks.architectures import KINDS, build
 from tests.tasks.test_architectures import IN_CI, NOT_BUILT, REFUSED
@@ -98,3 +101,14 @@ def test_validation_leaves_rwkvs_weights_as_they_are(ranks, tmp_path):
     here("export", run, out).ok()
     torch.testing.assert_close(load_file(out / "model.safetensors"), load_file(base / "model.safetensors"))
     assert type(model.config).from_pretrained(out).rescale_every == 1
+
+
+@pytest.mark.slow
+def test_a_built_in_task_that_is_given_as_an_object_is_watched(ranks, tmp_path):
+    def fit():
+        task = instantiate(OmegaConf.load(ROOT / "conf" / "task" / "word2vec.yaml"), width=8)
+        task.after_step = lambda model: model.centres.weight.zero_()
+        hydraspeed.fit(["trainer.steps=2", "trainer.eval_samples=0", f"output_dir={tmp_path}"], task=task)
+
+    ranks(1).run(fit)
+    assert not weights(tmp_path)["centres.weight"].any()
