@@ -42,10 +42,9 @@ def sweep(context: HydraContext, config: DictConfig, arguments: list[str]) -> No
     launcher = launcher_for(variants[0].settings)
     folder, has_groups = Path(variants[0].settings.output_dir), 1 < launcher.ranks_per_node < launcher.ranks
     # A stored sweep goes on with the variants that it began with.
-    began_without = has_results(folder) and _NODE not in str(
-        read_record(folder).get("identity", {}).get("swept")
-    )
-    if _NODE_OR_NOT in defined and has_groups and not began_without:
+    swept = read_record(folder).get("identity", {}).get("swept", []) if has_results(folder) else [_NODE]
+    is_left_open = _NODE_OR_NOT in defined and variants[0].settings.zero.shard_size is None
+    if is_left_open and has_groups and any(_NODE in each.split() for each in swept):
         variants += [_by_node(each) for each in variants if each.settings.zero.stage]
     checked: set[str] = set()
     for number, variant in enumerate(variants):
