@@ -84,7 +84,7 @@ class World:
         """Every rank's numbers, in one message."""
         before, after = len(values) * self.rank, len(values) * (self.size - 1 - self.rank)
         flat = self.max([*[-math.inf] * before, *values, *[-math.inf] * after])
-        return [flat[start : start + len(values)] for start in range(0, len(flat), len(values))]
+        return [flat[rank * len(values) :][: len(values)] for rank in range(self.size)]
 
     def agree(self, flags: T) -> T:
         """Each flag's maximum over the ranks, in one message.
