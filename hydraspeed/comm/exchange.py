@@ -26,6 +26,10 @@ _MOST_BUCKETS, _LARGEST_BUCKET_MB = 80, 512
 _numbers = itertools.count()
 
 
+def leave_in_place(mean: Tensor) -> None:
+    pass
+
+
 class Exchange:
     """What an engine's channels share: one queue, so that all ranks start their collectives in one order."""
 
@@ -132,13 +136,13 @@ class Channel:
         if axis.size > 1:  # Otherwise nothing is sent, so nothing is rounded.
             self.algorithm = algorithm_for(settings, exchange.world, axis, exchange.dtype, accelerator)
 
-    def all_reduce(self, values: Tensor, tag: int, keep: Keep = id) -> Wait:
+    def all_reduce(self, values: Tensor, tag: int, keep: Keep = leave_in_place) -> Wait:
         """Start averaging, in place."""
         self._exchange.bytes_sent += self.algorithm.bytes_to_all_reduce(len(values))
         average = partial(self._audited, lambda how, target: how.all_reduce(target, self._tag + tag), values)
         return self._exchange.start(lambda: keep(average()))
 
-    def reduce_scatter(self, values: Tensor, tag: int, keep: Keep = id) -> Wait:
+    def reduce_scatter(self, values: Tensor, tag: int, keep: Keep = leave_in_place) -> Wait:
         """Likewise, but only this rank's slice gets the mean."""
         scatter = self._scatter(values, tag)
         return self._exchange.start(lambda: keep(scatter()))

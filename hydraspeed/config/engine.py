@@ -79,6 +79,10 @@ class EngineSettings:
             )
         return size
 
+    def stage_on(self, ranks_in_a_shard_group: int) -> int:
+        """A group of one rank has nothing to shard, but may still offload."""
+        return self.stage if ranks_in_a_shard_group > 1 or self.offload else 0
+
     @property
     def wire_type(self) -> str:
         return self.precision if self.comm.dtype == "auto" else self.comm.dtype

@@ -70,7 +70,7 @@ class ScriptGradients:
         """Before the engine next works on the gradients. Acts on any that the script has cleared or replaced."""
         lazy_grads = self._lazy_grads
         changes = self._take_lazy_grads_off()
-        if changes and not self._engine.strategies[0].has_sent:
+        if changes and not self._engine.sender.has_sent:
             for entry, gradient in changes.items():
                 scale = self._engine.loss_scale.value
                 entry.parameter.grad = gradient if gradient is None or scale == 1 else gradient * scale
@@ -97,7 +97,7 @@ class ScriptGradients:
         if entry not in self._lazy_grads:
             return False
         is_derived = self._lazy_grads[entry] is not lazy_grad
-        if not engine.strategies[0].has_sent and not self._read_locally:
+        if not engine.sender.has_sent and not self._read_locally:
             derives = use is Use.SCALED_COPY or (use is Use.INDEX and not self._at_boundary())
             if use is Use.SCALE or (derives and engine.loss_scale.value == 1):
                 return True
@@ -120,7 +120,7 @@ class ScriptGradients:
         world = self._engine.world
         if world.size == 1:
             return True
-        if use is not Use.NORM and not self._at_boundary() and not self._engine.strategies[0].has_sent:
+        if use is not Use.NORM and not self._at_boundary() and not self._engine.sender.has_sent:
             return False
         seconds = PATIENCE_S * (10 if self._have_come else 1)
         if not world.all_reach_within(seconds, self._place, self._reductions + 1):
@@ -180,7 +180,7 @@ class ScriptGradients:
     def _take_lazy_grads_off(self) -> dict[Entry, Tensor | None]:
         """Returns what the script has put in the place of any."""
         lazy_grads, self._lazy_grads = self._lazy_grads, {}
-        has_sent = bool(lazy_grads) and self._engine.strategies[0].has_sent
+        has_sent = bool(lazy_grads) and self._engine.sender.has_sent
         found = {
             entry: entry.parameter.grad
             for entry, each in lazy_grads.items()

@@ -1,4 +1,4 @@
-"""One training step, top to bottom: forward, backward, reduce, step. docs/architecture.md has a diagram.
+"""One training step, top to bottom: forward, backward, reduce, step. docs/architecture.md lists its files.
 
 The contract:
 - The parameters are fixed when the engine is built. After a change of what is trained, call `rebuild`.
@@ -79,6 +79,11 @@ class Engine:
     def strategies(self) -> list[Strategy]:
         return self.assignment.strategies
 
+    @property
+    def sender(self) -> Strategy:
+        """The one strategy that sends during a backward pass. The others send after it."""
+        return self.strategies[0]
+
     def forward(self, work: Callable[[], T]) -> T:
         """Run anything that uses the model, with its weights at hand and in the compute type."""
         with self.autocast():
@@ -93,18 +98,21 @@ class Engine:
         self.wait_for_params()
         if self.loss_scale.value != 1:
             loss = loss.float() * self.loss_scale.value
-        self.strategies[0].backward(loss, last, retain_graph)
+        self.sender.backward(loss, last, retain_graph)
 
     def reduce(self, flags: T = None, across_replicas: bool = True) -> T:  # type: ignore[assignment]
         """Turn the ranks' gradients into their mean. The caller's flags come back as the ranks' maximum.
 
-        Without `across_replicas`, a shard gets the mean of its own shard group only.
+        A step may call it several times. Without `across_replicas`, a shard gets only its own group's mean.
         """
         self.wait_for_params()
         return self._reduce(self.strategies, flags, across_replicas)
 
     def step(self) -> bool:
-        """After `reduce`: clip the gradient and apply it. False if it was not finite, or was a spike."""
+        """After `reduce`: clip the gradient and apply it. False if it was not finite, or was a spike.
+
+        That gradient is the `.grad` of `table.replicated()` and `table.shards()`, still times the loss scale.
+        """
         with self.exchange.clock.phase("optimizer"):
             norm = self.grad_norm = gradient_norm(self.table, self.exchange) / self.loss_scale.value
             applies = math.isfinite(norm) and not self.spikes.observe(norm)
@@ -120,7 +128,7 @@ class Engine:
             own, flags = self.world.agree(([each.finish_sending() for each in strategies], flags))
             for strategy, its_flags in zip(strategies, own, strict=True):
                 strategy.assign_grads(its_flags)
-            if across_replicas and self.exchange.replicas:
+            if across_replicas:
                 shards = (
                     shard for each in strategies for entry in each.entries for shard in entry.shards or ()
                 )

@@ -24,7 +24,7 @@ class PerLossGradients:
 
     def keep(self, name: str) -> None:
         """Where every pass is reduced, all ranks call this together."""
-        if self._engine.strategies[0].reduces_every_pass:
+        if self._engine.sender.reduces_every_pass:
             self._reduce_into(self._kept[name])
         else:
             _move([entry.parameter for entry in self._engine.table], self._kept[name])
@@ -32,7 +32,7 @@ class PerLossGradients:
     def reduce(self, names: Sequence[str]) -> list[list[float]]:
         """The inner products of the whole batch's gradients. Every rank calls this with the same names."""
         engine = self._engine
-        if not engine.strategies[0].reduces_every_pass:
+        if not engine.sender.reduces_every_pass:
             for name in names:
                 local = self._kept.pop(name, {})
                 while local:

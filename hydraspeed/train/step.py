@@ -93,7 +93,7 @@ class Stepper:
                 else:
                     self._passes(micro_batches, result, per_loss, before_pass)
         except Exception as error:
-            in_step_with_others = per_loss is not None and self._engine.strategies[0].reduces_every_pass
+            in_step_with_others = per_loss is not None and self._engine.sender.reduces_every_pass
             if (
                 self._on_error is None
                 or in_step_with_others
@@ -216,9 +216,7 @@ class Stepper:
         if len(terms) > 1 and not self._settings.retain_graph:
             terms = {"all": torch.stack(list(terms.values())).sum()}
         names = (
-            self._known_names(terms)
-            if per_loss and self._engine.strategies[0].reduces_every_pass
-            else list(terms)
+            self._known_names(terms) if per_loss and self._engine.sender.reduces_every_pass else list(terms)
         )
         with self._phase("backward"):
             for name in names:

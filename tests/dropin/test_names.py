@@ -216,9 +216,9 @@ def test_no_sync_sends_nothing(ranks):
         engine = build(stage=1)
         with engine.no_sync():
             engine.backward(sum(engine(inputs(0, 0))))
-        inside = engine._engine.strategies[0].has_sent
+        inside = engine._engine.sender.has_sent
         engine.backward(sum(engine(inputs(0, 0))))
-        outside = engine._engine.strategies[0].has_sent
+        outside = engine._engine.sender.has_sent
         engine.step()
         return inside, outside
 

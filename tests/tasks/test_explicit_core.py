@@ -107,7 +107,7 @@ def test_validation_leaves_rwkvs_weights_as_they_are(ranks, tmp_path):
 def test_a_built_in_task_that_is_given_as_an_object_is_watched(ranks, tmp_path):
     def fit():
         task = instantiate(OmegaConf.load(ROOT / "conf" / "task" / "word2vec.yaml"), width=8)
-        task.after_step = lambda model: model.centres.weight.zero_()
+        task.after_step = lambda model, run: model.centres.weight.zero_()
         hydraspeed.fit(["trainer.steps=2", "trainer.eval_samples=0", f"output_dir={tmp_path}"], task=task)
 
     ranks(1).run(fit)

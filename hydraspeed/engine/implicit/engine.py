@@ -114,7 +114,9 @@ class ImplicitEngine(Engine):
     def after_edits(self) -> None:
         """Between steps: so that the next pass has the weights that a run would load from a checkpoint of these."""
         if self.settings.half_weights and self.world.agree(self.edits.are_ahead()):
-            self._set_shards([], [])
+            self.settle_weights()
+            self.refresh_weights()
+            self.reset_gradients()
         elif self.average is not None:
             self.settle_weights()
 

@@ -35,7 +35,7 @@ class ShardedOptimizer:
         self._exchange = exchange
         # What has never been trained. Stage 3 shards it too, and gathering it for each update would be a waste.
         self._frozen = {entry for entry in table if not entry.parameter.requires_grad}
-        self._stage = settings.stage if exchange.shards.size > 1 or settings.offload else 0
+        self._stage = settings.stage_on(exchange.shards.size)
         unrounded_in_shards = self._stage == 3 or settings.half_weights
         self._masters: ShardMasters | WholeMasters = ShardMasters(
             exchange.accelerator, settings.offload, unrounded_in_shards

@@ -32,8 +32,7 @@ class Assignment:
     def __init__(self, table: ParameterTable, exchange: Exchange, settings: EngineSettings) -> None:
         self._table, self._exchange, self._settings = table, exchange, settings
         self._placer = Placer(table.model, exchange.world, exchange.accelerator)
-        # A group of one rank has nothing to shard, but may still offload.
-        self.stage = settings.stage if exchange.shards.size > 1 or settings.offload else 0
+        self.stage = settings.stage_on(exchange.shards.size)
         # Only the first sends during a backward pass, and the others after it. So all ranks start their collectives
         # in one order, whatever order their gradients arrive in.
         self.strategies = [Strategy([])]

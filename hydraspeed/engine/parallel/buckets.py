@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from hydraspeed.accelerator import Wait
-from hydraspeed.comm.exchange import Exchange, Keep
+from hydraspeed.comm.exchange import Exchange, Keep, leave_in_place
 from hydraspeed.comm.world import ranks_differ, signed
 from hydraspeed.engine.model.half_weights import accept_half_gradients
 from hydraspeed.engine.model.hooks import Hooks
@@ -218,7 +218,7 @@ class FlatGradients:
         if len(padding := self._padding[bucket]):
             # The codec turns a whole block to NaN if one value is not finite, padding included.
             values.index_fill_(0, padding, 0)
-        return values, id
+        return values, leave_in_place
 
     def after_round(self) -> None:
         pass

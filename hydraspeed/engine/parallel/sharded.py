@@ -80,7 +80,7 @@ class Sharded(Bucketed):
         }
 
     def finish_sending(self) -> ShardFlags:
-        never, entries = len(self.entries) << 8, self.entries
+        never, entries = 1 << 40, self.entries  # Flags travel as floats, which must hold it.
         first_uses = (
             min([never, *(entries[each].first_use for each in own)]) for own in self._layout.members
         )
@@ -111,7 +111,7 @@ class Sharded(Bucketed):
         gathers = {}
         for bucket in self._order:
             if self._settings.half_weights:
-                self._own[bucket].copy_(self._unrounded[bucket])
+                self._own[bucket].copy_(self._unrounded[bucket])  # This rounds.
             gathers[bucket] = self._exchange.shards.all_gather(
                 cut(self._weights, self._layout.buckets[bucket]), bucket
             )
