@@ -15,7 +15,7 @@ from hydraspeed.engine.checkpoint.checkpointer import Checkpointer
 from hydraspeed.engine.model.blocks import find_blocks, recompute
 from hydraspeed.plan.fakes import Fakes
 from hydraspeed.plan.rank_zero import PlannedAccelerator
-from hydraspeed.plan.repeats import skip_repeats
+from hydraspeed.plan.skipped_blocks import skip_repeats
 from hydraspeed.private.torch import tree_leaves, without_dispatch_modes
 from hydraspeed.tasks.protocol import Task
 from hydraspeed.tracking.memory import MB

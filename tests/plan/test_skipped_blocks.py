@@ -5,7 +5,7 @@ import torch
 
 from hydraspeed.engine.model.blocks import recompute
 from hydraspeed.plan.fakes import Fakes
-from hydraspeed.plan.repeats import skip_repeats
+from hydraspeed.plan.skipped_blocks import skip_repeats
 from hydraspeed.tasks.gpt import GPT
 
 
