@@ -184,7 +184,9 @@ class World:
 
     def broadcast(self, tensors: Sequence[torch.Tensor], source: int = 0) -> None:
         """Overwrite the tensors with one rank's."""
-        for given in tensors if self.size > 1 else ():
+        if self.size == 1:
+            return
+        for given in tensors:
             if given.layout != torch.strided:
                 with torch.no_grad():
                     given.copy_(self.broadcast_object(given.cpu(), source))
@@ -199,10 +201,9 @@ class World:
             dist.broadcast(packed.view(torch.uint8), src=source, group=group)
             with torch.inference_mode():  # A cache may have been made in that mode.
                 tensor[unexpanded(tensor)] = packed.view(tensor.shape)[unexpanded(tensor)]
-        if self.size > 1:
-            # Here, where a supervisor knows the spinning for a wait, and not at the caller's next read.
-            for accelerator in set(map(self.accelerator.of, tensors)):
-                accelerator.synchronize()
+        # Here, where a supervisor knows the spinning for a wait, and not at the caller's next read.
+        for accelerator in set(map(self.accelerator.of, tensors)):
+            accelerator.synchronize()
 
 
 def _map_flags(flags: Any, function: Callable[[int], object]) -> Any:

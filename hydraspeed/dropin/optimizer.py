@@ -65,8 +65,9 @@ class StepHooks:
     @contextmanager
     def held_back(self) -> Iterator[None]:
         hooks = Hooks()
-        for kind in ("pre", "post") if self._optimizer is not None else ():
-            hooks.replace(self._optimizer, f"_optimizer_step_{kind}_hooks", OrderedDict())
+        if self._optimizer is not None:
+            for kind in ("pre", "post"):
+                hooks.replace(self._optimizer, f"_optimizer_step_{kind}_hooks", OrderedDict())
         try:
             yield
         finally:

@@ -36,10 +36,11 @@ def is_zero_param(parameter: object) -> bool:
 
 def register(engine: ImplicitEngine) -> None:
     engines[engine] = next(_engine_numbers)
-    for entry in engine.table if engine.settings.stage == 3 else ():
-        mark(entry.parameter)
-        own = entry.shards[0].weight if entry.shards else entry.parameter.new_empty(0)
-        vars(entry.parameter)["ds_tensor"] = entry.parameter.detach() if entry.shards is None else own
+    if engine.settings.stage == 3:
+        for entry in engine.table:
+            mark(entry.parameter)
+            own = entry.shards[0].weight if entry.shards else entry.parameter.new_empty(0)
+            vars(entry.parameter)["ds_tensor"] = entry.parameter.detach() if entry.shards is None else own
 
 
 def owner_of(parameter: Tensor) -> tuple[ImplicitEngine, Entry] | None:

@@ -89,10 +89,11 @@ class StateByParameter(defaultdict[Any, Any]):
     def spread_scalars(self) -> None:
         """Before an update. A script has seen only the first shard's step count, and may have reset it."""
         while self._viewed:
-            slots = _Slots(self, self._viewed.pop()).of_masters()
-            for key, value in slots[0].items() if slots else ():
-                for other in slots[1:] if isinstance(value, Tensor) and not value.dim() else ():
-                    other[key].copy_(value)
+            first, *others = _Slots(self, self._viewed.pop()).of_masters() or [{}]
+            for key, value in first.items():
+                if isinstance(value, Tensor) and not value.dim():
+                    for other in others:
+                        other[key].copy_(value)
 
     def _sharded(self, key: Any) -> Entry | None:
         entry = self._table.get(key) if isinstance(key, Tensor) else None

@@ -51,8 +51,8 @@ def step_scaled(optimizer: Optimizer, factor: float) -> None:
 
 def _match_layouts(optimizer: Optimizer) -> None:
     """A fused kernel walks through memory. A script may have set a gradient, or a memory format, since `fuse`."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"] if group.get("fused") else ():
+    for group in (group for group in optimizer.param_groups if group.get("fused")):
+        for parameter in group["params"]:
             if (gradient := parameter.grad) is None or parameter.dim() == 0:
                 continue
             if gradient.stride() != parameter.stride():

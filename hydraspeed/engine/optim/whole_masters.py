@@ -64,9 +64,10 @@ class WholeMasters:
         self._exchange.shards.all_to_all(
             self._parts_of_masters(entries, Tensor.detach), self._shards(entries, _weight)
         )
-        for entry in entries if self.are_copies else ():
-            for master, _ in entry.masters:
-                master.data = self._placeholder(master)
+        if self.are_copies:
+            for entry in entries:
+                for master, _ in entry.masters:
+                    master.data = self._placeholder(master)
 
     def _new_master(self, entry: Entry) -> Tensor:
         if not self.are_copies:

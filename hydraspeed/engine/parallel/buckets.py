@@ -184,8 +184,9 @@ class FlatGradients:
         return len(self._reduced) < len(self.layout.buckets)
 
     def has_unsent(self) -> bool:
-        for index in range(len(self.parameters)) if self._reduced else ():
-            self._take_in_if_replaced(index, {})
+        if self._reduced:
+            for index in range(len(self.parameters)):
+                self._take_in_if_replaced(index, {})
         return self.is_behind
 
     def mean_of(self, bucket: int) -> Tensor:
