@@ -1,4 +1,4 @@
-"""All in which a step on a GPU differs from one on a CPU. The engine asks here, and never for a device's type."""
+"""All in which a step on a GPU differs from one on a CPU. The engine asks here, so a plan can answer instead."""
 
 import mmap
 import os

@@ -14,8 +14,11 @@ from hydraspeed.accelerator import pack_in_slabs
 from hydraspeed.train.step import Stepper
 from tests.accelerator import allocator, counting
 from tests.commands import TOY, assert_same_run, here, on, summary, weights
+from tests.covering import in_full
 from tests.engine.oracle import build
 from tests.experiments import Classifier, Contrastive, Scripted, command, points
+from tests.tasks.test_lora import command as fine_tuning
+from tests.tasks.tiny_models import save_model, write_chats
 
 slow = pytest.mark.slow
 HALF = "precision=bf16 half_weights=true"
@@ -51,6 +54,19 @@ def test_a_run_with_validation_an_average_and_a_resume(ranks, gpus, tmp_path, ta
 @slow
 def test_an_offloaded_block_that_was_fetched_ahead_may_go_unused(gpus, tmp_path):
     on(gpus(2), *TOY, "zero.stage=3", "zero.offload=cpu", "trainer.steps=2", f"output_dir={tmp_path}").ok()
+
+
+@slow
+@pytest.mark.parametrize(
+    "words", ["zero.stage=2 backward=recompute", *in_full("zero.stage=3 zero.offload=cpu task.lora.rank=2")]
+)
+def test_a_llama_on_chats(ranks, gpus, tmp_path, words):
+    save_model(tmp_path / "base")
+    write_chats(tmp_path / "chats.jsonl")
+    for name, group in (("cpu", ranks(2)), ("gpu", gpus(2))):
+        on(group, *fine_tuning(tmp_path / "base", tmp_path / name, *words.split())).ok()
+    expected = summary(tmp_path / "cpu")["val_loss"]
+    assert summary(tmp_path / "gpu")["val_loss"] == pytest.approx(expected, rel=1e-5)
 
 
 @slow
