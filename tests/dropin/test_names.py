@@ -226,7 +226,7 @@ def test_no_sync_sends_nothing(ranks):
 
 
 @pytest.mark.slow
-@case(nets=[Deep], modes=STAGES)
+@case(nets=[Deep], modes=STAGES, compiles=True)
 def test_a_compiled_engine_trains_alike(loop, model):
     loop.start(model)
     if loop.is_plain:

@@ -121,10 +121,11 @@ class Loop:
         return self.weights()
 
 
-def case(refused=(), match=None, modes=MODES, nets=(Net, Deep), tolerance=1e-5, with_half=()):
+def case(refused=(), match=None, modes=MODES, nets=(Net, Deep), tolerance=1e-5, with_half=(), compiles=False):
     """Makes a script a test: it gives plain PyTorch's tensors in each mode, but in the `refused` ones an error.
 
     `with_half` has other values of `refused`, `match` and `tolerance` for half weights. None: they do not apply.
+    The simulated GPU has no compiler.
     """
     exact = {"refused": refused, "match": match, "tolerance": tolerance}
     half = exact | {"tolerance": HALF_TOLERANCE} | dict(with_half or ())
@@ -156,7 +157,13 @@ def case(refused=(), match=None, modes=MODES, nets=(Net, Deep), tolerance=1e-5, 
 
         CASES[script.__name__] = check_on_a_gpu, _with_offloading(modes), nets, all_extras
 
-        @pytest.mark.parametrize(("mode", "size", "extras"), [*_ways(script.__name__, modes, all_extras)])
+        ways = [
+            way
+            for way in _ways(script.__name__, modes, all_extras)
+            if not (compiles and "gpus" in way.values)
+        ]
+
+        @pytest.mark.parametrize(("mode", "size", "extras"), ways)
         def test(request, tmp_path, mode, size, extras):
             for net in nets:
                 if size == "gpus":
