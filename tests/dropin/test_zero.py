@@ -71,7 +71,7 @@ def test_a_pass_inside_sees_the_edits_so_far(loop, model):
             output = model(loop.whole)
         for each, backup in zip(list(model.parameters())[1:], backups[1:], strict=True):
             each.data = backup
-    assert any("without a modifier_rank" in str(each.message) for each in caught) == (loop.mode == 3)
+    assert any("without a modifier_rank" in str(each.message) for each in caught) == (loop.stage == 3)
     return {**loop.train(1), "output": output}
 
 

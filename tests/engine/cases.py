@@ -67,6 +67,7 @@ class Loop:
 
     def __init__(self, mode, folder=None, extras="exact"):
         self.mode, self.folder, self.is_plain, self.extras = mode, folder, mode is None, extras
+        self.stage = None if mode is None else zero_config(mode)["stage"]
         self.whole, targets = X.to(torch.get_default_device()), Y.to(torch.get_default_device())
         ranks, rank = (1, 0) if self.is_plain else (dist.get_world_size(), dist.get_rank())
         self.x, self.y = self.whole.chunk(ranks)[rank], targets.chunk(ranks)[rank]
