@@ -55,7 +55,7 @@ def test_each_shard_crosses_once_in_the_wire_type_whatever_gas_is(ranks, tmp_pat
         sent, all_reduce = [], Channel.all_reduce
 
         def counted(channel, values, *rest):
-            sent.append(channel.algorithm.bytes_to_all_reduce(len(values)) / len(values))
+            sent.append((len(values), channel.algorithm.bytes_to_all_reduce(len(values))))
             return all_reduce(channel, values, *rest)
 
         with pytest.MonkeyPatch.context() as patch:
@@ -65,7 +65,8 @@ def test_each_shard_crosses_once_in_the_wire_type_whatever_gas_is(ranks, tmp_pat
         return sent
 
     once, four_times = (ranks(4, 2).run(crossing_bytes, gas)[0] for gas in (1, 4))
-    assert once == four_times == [2] * 3 * (2 if words else 1)
+    # One bucket in each of the three steps.
+    assert once == four_times and [size / values for values, size in once] == [2] * 3
 
 
 @pytest.mark.parametrize("optim", ["adamw", pytest.param("muon", marks=pytest.mark.full)])
