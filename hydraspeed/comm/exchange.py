@@ -87,6 +87,11 @@ class Exchange:
         for channel in self._channels:
             channel.algorithm.workspace.clear()
 
+    def close(self) -> None:
+        """A pass that has failed leaves buckets in flight. On a GPU, their memory would be handed out meanwhile."""
+        if self.accelerator.is_gpu:
+            self._queue(lambda: None)()
+
     def start_audit(self) -> None:
         """From here on, exchange at full precision too and compare, if the wire rounds. Every rank must call this."""
         self.audits = [] if self._rounds else None

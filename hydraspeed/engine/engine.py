@@ -68,6 +68,7 @@ class Engine:
         self.uses_tf32 = accelerator.settle_tf32()
         require_same_start(self.table, settings, world)
         self.exchange, self.device = Exchange(settings, world, dtype, accelerator), accelerator.device
+        self.cleanup.callback(self.exchange.close)
         self.assignment, self.sharded_optimizer, self._param_sync = self._make_parts()
         self.cleanup.callback(self.assignment.remove_hooks)
         self._give_masters(self.assignment.place_model(blocks))
