@@ -19,32 +19,32 @@ VOCABULARY, CONTEXT = 65, 64
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "WANDB_MODE": "disabled"} | (
     {} if torch.cuda.is_available() else {"DS_ACCELERATOR": "cpu"}
 )
-_SLOW_LINK = "ip link set lo up && tc qdisc add dev lo root tbf rate 1gbit burst 256kb latency 200ms"
+_SLOW_LINK = "ip link set lo up && tc qdisc add dev lo root tbf rate {}mbit burst 256kb latency 200ms"
 
 
 def is_rank() -> bool:
     return "RANK" in os.environ
 
 
-def launch(module: str, *arguments: str, ranks: int = 2, slow_link: bool = False) -> None:
-    """Run a module on ranks. The slow link is the loopback device of a private network, at 1 Gbit/s."""
-    rendezvous = ["--master-addr=127.0.0.1"] if slow_link else ["--standalone", "--local-addr=127.0.0.1"]
+def launch(module: str, *arguments: str, ranks: int = 2, link_mbit: int = 0) -> None:
+    """Run a module on ranks. A link with a rate is the loopback device of a private network."""
+    rendezvous = ["--master-addr=127.0.0.1"] if link_mbit else ["--standalone", "--local-addr=127.0.0.1"]
     command = [sys.executable, "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={ranks}"]
     command += ["-m", module, *arguments]
     threads = str(max(1, (os.cpu_count() or 1) // ranks))
     variables = (
         os.environ | ENVIRONMENT | {"OMP_NUM_THREADS": threads, "PYTHONWARNINGS": "ignore::FutureWarning"}
     )
-    if torch.cuda.device_count() < ranks or slow_link:
+    if torch.cuda.device_count() < ranks or link_mbit:
         variables |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-    if slow_link:
-        shell = ["unshare", "--map-root-user", "--net", "sh", "-c"]
-        if subprocess.run(shlex.join([*shell, _SLOW_LINK]), shell=True, capture_output=True).returncode:
+    if link_mbit:
+        shell, shape = ["unshare", "--map-root-user", "--net", "sh", "-c"], _SLOW_LINK.format(link_mbit)
+        if subprocess.run(shlex.join([*shell, shape]), shell=True, capture_output=True).returncode:
             print(
                 "Skipped the slow link: it needs unshare, ip and tc, and the right to make a network namespace."
             )
             return
-        command = [*shell, f"{_SLOW_LINK} && exec {shlex.join(command)}"]
+        command = [*shell, f"{shape} && exec {shlex.join(command)}"]
     subprocess.run(command, env=variables, check=True, timeout=3600)
 
 

@@ -31,6 +31,7 @@ CASES = {
     **{
         name: replace(case, peers={RELEASE: (0.95, [partial(released, **case.ours.keywords)])}, rounds=ROUNDS)
         for name, case in step_time.CASES.items()
+        if "delta_gather" not in case.ours.keywords
     },
     **{
         f"stage {stage}": Case(
@@ -85,12 +86,7 @@ if __name__ == "__main__":
     else:
         with tempfile.TemporaryDirectory() as scratch:
             if unpack_release(Path(scratch), RELEASE):
-                for slow_link in (False, True):
-                    if names := [
-                        each
-                        for each in sys.argv[1:] or CASES
-                        if CASES[each.partition(":")[0]].slow_link == slow_link
-                    ]:
-                        harness.launch("benchmarks.release", scratch, *names, slow_link=slow_link)
+                for rate, names in step_time.by_link(sys.argv[1:] or list(CASES), CASES).items():
+                    harness.launch("benchmarks.release", scratch, *names, link_mbit=rate)
             else:
                 print(f"Skipped: this is not a git clone that has the commit {RELEASE}.")

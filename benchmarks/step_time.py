@@ -32,7 +32,8 @@ class Case:
     ours: Any
     # For each peer, the speed ratio that is the target, and its settings. The fastest of those counts.
     peers: dict[str, tuple[float | None, list[Any]]]
-    slow_link: bool = False
+    # 0: the loopback device as it is.
+    link_mbit: int = 0
     rounds: int = 5
     mbs: int = 8
     # Like each peer, we get the best of our settings. 0 is the default, which is chosen from the model.
@@ -64,9 +65,22 @@ CASES = {
                 "DistributedDataParallel's bf16 hook": (1.3, ddp_with("bf16")),
                 **bytes_of(2, 0.85),
             },
-            slow_link=True,
+            link_mbit=1000,
         )
         for stage in (1, 2)
+    },
+    **{
+        f"delta{rate}": Case(
+            partial(ours, stage=2, bf16=True, delta_gather=True),
+            {
+                "DeepSpeed": (2.0 if rate == 100 else None, deepspeed_at(2)),
+                "DistributedDataParallel's bf16 hook": (1.3 if rate == 100 else None, ddp_with("bf16")),
+                "the same with whole weights": (1.0, [partial(ours, stage=2, bf16=True)]),
+            },
+            link_mbit=rate,
+            rounds=3 if rate == 100 else 8,
+        )
+        for rate in (100, 1000)
     },
     "link3": Case(
         partial(ours, stage=3, bf16=True),
@@ -74,12 +88,12 @@ CASES = {
             "DeepSpeed": (1.3, deepspeed_at(3)),
             "FSDP2": (1.1, [partial(fsdp2, prefetch=flag) for flag in (False, True)]),
         },
-        slow_link=True,
+        link_mbit=1000,
     ),
     "link0": Case(
         partial(ours, wire="fp16"),
         {"DistributedDataParallel's fp16 hook": (1.2, ddp_with("fp16")), **bytes_of(2)},
-        slow_link=True,
+        link_mbit=1000,
         mbs=2,
     ),
     **{
@@ -91,14 +105,14 @@ CASES = {
     "retained": Case(
         partial(ours, retained=True),
         {"DeepSpeed": (1.5, [partial(deepspeed, retained=True)]), **bytes_of(4)},
-        slow_link=True,
+        link_mbit=1000,
         rounds=3,
         mbs=2,
     ),
     "int8": Case(
         partial(ours, wire="int8"),
         {"DistributedDataParallel in fp32": (2.5, ddp_with(None)), **bytes_of(1.0625)},
-        slow_link=True,
+        link_mbit=1000,
         rounds=4,
         mbs=2,
     ),
@@ -126,7 +140,7 @@ def run(name: str, case: Case, device: Any) -> None:
             for batch in timed:
                 steps[key](batch)
             times[key] += [harness.slowest(began) / _STEPS] * (number >= 0)
-            time.sleep(0.2 * case.slow_link)  # So that the next contender finds the link idle.
+            time.sleep(0.2 * bool(case.link_mbit))  # So that the next contender finds the link idle.
 
     def fastest(name: str) -> Any:
         return min(
@@ -137,7 +151,7 @@ def run(name: str, case: Case, device: Any) -> None:
 
     mine = fastest("hydraspeed")
     own = times[mine]
-    link = "1 Gbit/s" if case.slow_link else "loopback"
+    link = f"{case.link_mbit} Mbit/s" if case.link_mbit else "loopback"
     where = f"on {device.type}, {link}, mbs {case.mbs}" + (f", buckets of {mine[1]} MB" if mine[1] else "")
     harness.say(f"{name}, {where}: {1e3 * statistics.median(own):.0f} ms. Speed against")
     for peer, (target, _) in case.peers.items():
@@ -150,6 +164,13 @@ def run(name: str, case: Case, device: Any) -> None:
         harness.report(label, [a / b for a, b in zip(times[best], own, strict=True)], target)
 
 
+def by_link(names: list[str], cases: dict[str, Case]) -> dict[int, list[str]]:
+    groups: dict[int, list[str]] = {}
+    for name in names:
+        groups.setdefault(cases[name.partition(":")[0]].link_mbit, []).append(name)
+    return groups
+
+
 def main() -> None:
     names = sys.argv[1:] or list(CASES)
     if harness.is_rank():
@@ -158,9 +179,8 @@ def main() -> None:
             name, _, mbs = name.partition(":")
             run(name, replace(CASES[name], mbs=int(mbs or CASES[name].mbs)), device)
         return
-    for slow_link in (False, True):
-        if chosen := [name for name in names if CASES[name.partition(":")[0]].slow_link == slow_link]:
-            harness.launch("benchmarks.step_time", *chosen, slow_link=slow_link)
+    for rate, chosen in by_link(names, CASES).items():
+        harness.launch("benchmarks.step_time", *chosen, link_mbit=rate)
 
 
 if __name__ == "__main__":
