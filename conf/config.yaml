@@ -40,6 +40,7 @@ zero:
   shard_size: null  # shard within groups of this many ranks, or node, and replicate across them; null: all ranks
   offload: null  # cpu: keep the shards in host memory, and update them there
   overlap: true  # at stages 1 and 2, gather the new weights under the next forward pass, with the same result
+  delta_gather: false  # with half weights at stages 1 and 2, send only how the weights changed, without loss
 
 precision: fp32  # or bf16 or fp16: the type that passes compute in
 half_weights: false  # keep and send the weights in that type too, with fp32 masters for those that are trained

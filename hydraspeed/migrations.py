@@ -82,7 +82,7 @@ def as_in_cache_keys(conditions: Values) -> Values:
         "comm": conditions["comm"] | {"bucket_mb": conditions["comm"]["bucket_mb"] or 8.0},
         "data": without(conditions["data"], weights={}),
         "task": without(conditions["task"], router_loss=None, ignore_fields=None, revision=_AnyCommit()),
-        "zero": without(conditions["zero"], overlap=True, shard_size=None),
+        "zero": without(conditions["zero"], overlap=True, shard_size=None, delta_gather=False),
     }
 
 
@@ -117,7 +117,7 @@ _CONFIG_1: Values = {
     "schedule": {"decay_steps": None},
     "batch": {"balance": False, "group_size": None},
     "backward": {"skip_spikes": None},
-    "zero": {"overlap": True, "shard_size": None},
+    "zero": {"overlap": True, "shard_size": None, "delta_gather": False},
     "half_weights": False,
     "data": {"weights": {}},
     "trainer": {
@@ -174,7 +174,9 @@ def _identity_1(identity: Values) -> Values:
 
 def _conditions_1(conditions: Values) -> Values:
     """Of a sweep. The first release's were 8 MB and no balancing, which the second kept when it went on."""
-    conditions = {"zero.overlap": True, "half_weights": False} | _identity_1(conditions)
+    conditions = {"zero.overlap": True, "zero.delta_gather": False, "half_weights": False} | _identity_1(
+        conditions
+    )
     if conditions.get("comm.bucket_mb") == 8:
         conditions["comm.bucket_mb"] = OneOf(8.0, None)
     if (swept := conditions.get("autotune.sweep")) == ["backward.recompute=false,true", "zero.stage=0,1,2,3"]:

@@ -75,8 +75,10 @@ def _engine(config: DeepSpeedConfig, overlay: _Overlay) -> None:
     overlay.set("zero", stage=engine.stage, **({"offload": "cpu"} if engine.offload else {}))
     overlay.set("zero", **({"shard_size": engine.shard_size} if engine.shard_size else {}))
     overlay.values["precision"] = engine.precision
-    if config.half_weights:
-        overlay.values["half_weights"] = replace(engine, half_weights=True).half_weights
+    engine = replace(engine, half_weights=config.half_weights, delta_gather=config.delta_gather)
+    if engine.half_weights:
+        overlay.values["half_weights"] = True
+    overlay.set("zero", **({"delta_gather": True} if engine.delta_gather else {}))
     overlay.set("backward", clip_norm=engine.clip_norm)
     if engine.comm.dtype != "auto":
         overlay.groups["comm"] = engine.comm.dtype

@@ -67,7 +67,7 @@ def _checked(command: Command) -> Command:
             raise ConfigError(
                 f"{key} would change what the run computes. eval takes only keys for how, and {_VAL_PATH}."
             )
-        if key.partition(".")[0] in _WITHOUT_EFFECT:
+        if key.partition(".")[0] in _WITHOUT_EFFECT or key == "zero.delta_gather":
             raise ConfigError(f"{key} has no effect on eval.")
     if flag := next(
         (each for each in command.flags if each.startswith("--") and each != "--config-dir"), None
@@ -94,6 +94,7 @@ def _settings(run: Path, command: Command) -> Settings:
     values["launch"] = fresh["launch"] | {"env": variables | fresh["launch"]["env"]}
     require_known({"launch": values["launch"]})
     values["trainer"]["eval_samples"] = values["zero"]["shard_size"] = None
+    values["zero"]["delta_gather"] = False
     for key, value in flatten(fresh | {"launch": {}}):
         if decides_only_how(key) and any(f"{key}.".startswith(f"{given}.") for given in command.keys):
             group, _, name = key.rpartition(".")

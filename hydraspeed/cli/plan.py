@@ -46,9 +46,7 @@ def plan(words: list[str], memory_gb: float | None, as_json: bool) -> None:
 
 def _variants(settings: Settings) -> list[Settings]:
     return [
-        settings.with_keys(
-            "zero", stage=stage, shard_size=settings.zero.shard_size if stage else None
-        ).with_keys("backward", recompute=recompute)
+        settings.with_values({"zero.stage": stage, "backward.recompute": recompute}).without_idle_keys()
         for stage, recompute in product(range(4), (False, True))
     ]
 

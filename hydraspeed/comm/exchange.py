@@ -169,6 +169,19 @@ class Channel:
         self._exchange.bytes_sent += (self.size - 1) * rows[0].nbytes
         return self._exchange.start(lambda: self._transport.all_gather(rows, self._tag + tag))
 
+    def all_gather_encoded(self, message: Tensor, decode: Keep, tag: int) -> Wait:
+        """`decode` gets every rank's message, as rows."""
+        self._exchange.bytes_sent += (self.size - 1) * message.nbytes
+
+        def gather() -> None:
+            rows = message.expand(self.size, -1).contiguous()
+            self._transport.all_gather(rows, self._tag + tag)
+            decode(rows)
+
+        wait = self._exchange.start(gather)
+        # On a GPU, the message's memory must not be handed out until the other stream has read it.
+        return lambda: (wait(), message)
+
     def all_gather_here(self, rows: Tensor) -> Wait:
         """From the caller's own thread or stream, and so in the caller's order."""
         self._exchange.bytes_sent += (self.size - 1) * rows[0].nbytes

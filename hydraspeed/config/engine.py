@@ -58,6 +58,7 @@ class EngineSettings:
     half_weights: bool = False
     # Whether the update may be finished under the next forward pass.
     overlap: bool = False
+    delta_gather: bool = False
     loss_scale: LossScaleSettings = LossScaleSettings()
     ema_decay: float | None = None
     skip_spikes: float | None = None
@@ -69,6 +70,11 @@ class EngineSettings:
         if self.shard_size is not None and not self.stage:
             raise UnsupportedError(
                 "zero.stage=0 shards nothing, so zero.shard_size needs zero.stage 1, 2 or 3."
+            )
+        if self.delta_gather and not (self.half_weights and self.stage in (1, 2)):
+            raise UnsupportedError(
+                "zero.delta_gather needs half weights that every rank holds whole: half_weights=true, in bf16 or "
+                "fp16, at zero.stage 1 or 2."
             )
 
     def ranks_in_a_shard_group(self, ranks: int, ranks_per_node: int) -> int:

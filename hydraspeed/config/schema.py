@@ -125,6 +125,7 @@ class ZeroSettings(Section):
         Literal["cpu"] | None, BeforeValidator(lambda value: None if value in ("none", False) else value)
     ]
     overlap: bool
+    delta_gather: bool
 
 
 class DataSettings(Section):
@@ -258,7 +259,17 @@ class Settings(Section):
             precision=self.precision,
             half_weights=self.half_weights,
             overlap=self.zero.overlap,
+            delta_gather=self.zero.delta_gather,
             ema_decay=self.ema.decay,
+        )
+
+    def without_idle_keys(self) -> Self:
+        """For a variant of the user's settings, in which some of the keys no longer apply."""
+        zero = self.zero
+        return self.with_keys(
+            "zero",
+            shard_size=zero.shard_size if zero.stage else None,
+            delta_gather=zero.delta_gather and self.half_weights and zero.stage in (1, 2),
         )
 
     def with_keys(self, section: str, **values: Any) -> Self:

@@ -71,6 +71,7 @@ def initialize(
             described.engine,
             precision=precision,
             half_weights=described.half_weights,
+            delta_gather=described.delta_gather,
             shard_size=described.shard_size(world.size),
         )
     )

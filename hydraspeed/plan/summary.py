@@ -72,11 +72,17 @@ class Summary:
         command = self._given.plus(f"zero.stage={stage}", f"backward.recompute={str(recompute).lower()}")
         if not stage and any(each.zero.shard_size for each in self._question.variants):
             command = command.plus("zero.shard_size=null")
+        if stage not in (1, 2) and self._has_deltas:
+            command = command.plus("zero.delta_gather=false")
         if keeps_mbs or batch.mbs == "auto":
             return command
         return command.plus(
             f"batch.size={self._batch.size}", f"batch.mbs={ceil_div(share, passes)}", *batch.undo_gas
         )
+
+    @property
+    def _has_deltas(self) -> bool:
+        return any(each.zero.delta_gather for each in self._question.variants)
 
     def fields(self) -> dict[str, Any]:
         return {
@@ -146,6 +152,11 @@ class Summary:
         elif 1 < question.cluster.ranks_per_node < question.cluster.ranks:
             yield _note(
                 "With zero.shard_size=node, stages 2 and 3 send far less between nodes, and hold more."
+            )
+        if self._has_deltas:
+            yield _note(
+                "For stages 1 and 2, bytes and memory are upper bounds: what zero.delta_gather saves depends on "
+                "the learning rate. comm/bytes has what a run sends."
             )
         if answer.coupling:
             yield _note(f"The command keeps the micro-batch size, because {answer.coupling}.")

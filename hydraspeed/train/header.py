@@ -71,7 +71,9 @@ def _zero(settings: Settings, group: int, ranks: int) -> str:
     what = f"shards {sharded[settings.zero.stage - 1]}" if ranks > 1 else "one rank has nothing to shard"
     if group < ranks:
         what += f" within each of {ranks // group} groups of {group}"
-    return f"stage {settings.zero.stage}: {what}" + (", in host memory" if settings.zero.offload else "")
+    what += ", in host memory" * bool(settings.zero.offload)
+    what += ", and gathers only the weights' changes" * (settings.zero.delta_gather and group > 1)
+    return f"stage {settings.zero.stage}: {what}"
 
 
 def _wire(settings: Settings, ranks: int) -> str:

@@ -108,6 +108,7 @@ def _one_at_a_time(settings: Settings, ranks: int) -> Iterator[tuple[str, Settin
         "backward.retain_graph": backward.retain_graph
         and backward.combine == "sum"
         and settings.with_keys("backward", retain_graph=False),
+        "zero.delta_gather": zero.delta_gather and settings.with_keys("zero", delta_gather=False),
         "compile": settings.compile and settings.model_copy(update={"compile": False}),
         f"comm={wire}": wire != "fp32" and settings.model_copy(update={"comm": CommSettings(dtype="fp32")}),
         "half_weights": settings.half_weights and settings.model_copy(update={"half_weights": False}),
@@ -120,4 +121,6 @@ def _one_at_a_time(settings: Settings, ranks: int) -> Iterator[tuple[str, Settin
         and not plan.group
         and settings.with_batch(plan.size, plan.largest_share),
     }
-    return ((setting, each) for setting, each in plainer.items() if isinstance(each, Settings))
+    return (
+        (setting, each.without_idle_keys()) for setting, each in plainer.items() if isinstance(each, Settings)
+    )

@@ -39,9 +39,8 @@ _STAGE_3 = """prefetch_bucket_size param_persistence_threshold model_persistence
     max_reuse_distance gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save
     module_granularity_threshold use_all_reduce_for_fetch_params allgather_sequential"""
 _ZERO = {
-    **_all(
-        HONOURED, "stage cpu_offload cpu_offload_param overlap_gather zero_hpz_partition_size mics_shard_size"
-    ),
+    **_all(HONOURED, "stage cpu_offload cpu_offload_param zero_hpz_partition_size mics_shard_size"),
+    **_all(HONOURED, "overlap_gather delta_gather"),
     "offload_optimizer": _OFFLOAD,
     "offload_param": _OFFLOAD,
     **{prefix + name: NO_EFFECT for name in _STAGE_3.split() for prefix in ("", "stage3_")},

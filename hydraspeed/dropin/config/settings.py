@@ -26,6 +26,7 @@ class _Zero(Section):
     cpu_offload: bool = False
     cpu_offload_param: bool = False
     overlap_gather: bool = False
+    delta_gather: bool = False
     # Their defaults turn them off, and so does 0.
     zero_hpz_partition_size: Count = 1
     mics_shard_size: Annotated[int, Number, Field(ge=-1)] = -1
@@ -91,6 +92,7 @@ class DeepSpeedConfig:
     engine: EngineSettings
     # Apart, since the model may yet decide the precision.
     half_weights: bool
+    delta_gather: bool
     optimizer: OptimizerRecipe | None
     scheduler: Schedule | TorchSchedule | None
     drop_last: bool
@@ -152,6 +154,7 @@ def interpret(values: dict[str, Any]) -> DeepSpeedConfig:
         gas=keys.gradient_accumulation_steps,
         engine=engine,
         half_weights=keys.half_weights,
+        delta_gather=keys.zero_optimization.delta_gather,
         optimizer=optimizer,
         scheduler=scheduler,
         drop_last=keys.dataloader_drop_last,

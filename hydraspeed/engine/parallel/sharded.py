@@ -16,6 +16,7 @@ from hydraspeed.comm.exchange import Exchange
 from hydraspeed.config.engine import EngineSettings
 from hydraspeed.engine.model.half_weights import narrow
 from hydraspeed.engine.parallel.buckets import BucketFlags, Buckets, FlatGradients, LooseGradients
+from hydraspeed.engine.parallel.delta_gather import gather_deltas
 from hydraspeed.engine.parallel.layout import Layout, cut, overlap
 from hydraspeed.engine.parallel.strategy import Bucketed
 from hydraspeed.engine.parameters import Entry, Shard
@@ -108,13 +109,7 @@ class Sharded(Bucketed):
                 entry.parameter.grad = cut(flat, span).view(entry.parameter.shape).data
 
     def refresh_weights(self) -> dict[Entry, Wait]:
-        gathers = {}
-        for bucket in self._order:
-            if self._settings.half_weights:
-                self._own[bucket].copy_(self._unrounded[bucket])  # This rounds.
-            gathers[bucket] = self._exchange.shards.all_gather(
-                cut(self._weights, self._layout.buckets[bucket]), bucket
-            )
+        gathers = self._gather_weights()
 
         def wait(buckets: Iterable[int]) -> None:
             for bucket in buckets:
@@ -124,6 +119,20 @@ class Sharded(Bucketed):
             entry: partial(wait, own)
             for entry, own in zip(self.entries, self._layout.buckets_of, strict=True)
         }
+
+    def _gather_weights(self) -> dict[int, Wait]:
+        shards = self._exchange.shards
+        weights = {bucket: cut(self._weights, self._layout.buckets[bucket]) for bucket in self._order}
+        if self._settings.delta_gather and shards.size > 1:
+            return gather_deltas(
+                {n: (each, self._unrounded[n]) for n, each in weights.items()}, self._exchange
+            )
+        gathers = {}
+        for bucket, each in weights.items():
+            if self._settings.half_weights:
+                self._own[bucket].copy_(self._unrounded[bucket])  # This rounds.
+            gathers[bucket] = shards.all_gather(each, bucket)
+        return gathers
 
     def _parts(self, index: int) -> Iterator[tuple[int, int, slice]]:
         """This rank's of a parameter: its bucket, its start in the parameter, and its place in the rank's slice."""
