@@ -30,6 +30,7 @@ comm:
 backward:
   retain_graph: false  # one backward pass for each loss, over a single forward graph
   recompute: false  # keep only each block's input, and compute its activations again in the backward pass
+  recompute_fraction: 1.0  # with recompute, the share of the blocks that are computed again, from the first
   combine: sum  # or pcgrad: project conflicting gradients apart before adding them
   clip_norm: 1.0  # largest global norm of a step's gradient; null: no clipping
   skip_spikes: null  # skip a step whose gradient norm is above this many times the median of the last 50

@@ -77,7 +77,9 @@ def as_in_cache_keys(conditions: Values) -> Values:
         return {key: value for key, value in values.items() if (key, value) not in defaults.items()}
 
     return without(conditions, half_weights=False, ema={"decay": None}) | {
-        "backward": without(conditions["backward"], skip_spikes=conditions["backward"]["skip_spikes"]),
+        "backward": without(
+            conditions["backward"], skip_spikes=conditions["backward"]["skip_spikes"], recompute_fraction=1.0
+        ),
         "batch": without(conditions["batch"], balance=True, group_size=None),
         "comm": conditions["comm"] | {"bucket_mb": conditions["comm"]["bucket_mb"] or 8.0},
         "data": without(conditions["data"], weights={}),
@@ -116,7 +118,7 @@ _HF_LM = "hydraspeed.tasks.hf_lm.FineTuning"
 _CONFIG_1: Values = {
     "schedule": {"decay_steps": None},
     "batch": {"balance": False, "group_size": None},
-    "backward": {"skip_spikes": None},
+    "backward": {"skip_spikes": None, "recompute_fraction": 1.0},
     "zero": {"overlap": True, "shard_size": None, "delta_gather": False},
     "half_weights": False,
     "data": {"weights": {}},
@@ -138,6 +140,11 @@ _HF_LM_1: Values = {
     **dict.fromkeys(["pack", "from_scratch"], False),
     "lora": dict.fromkeys(["rank", "alpha", "targets"]),
 }
+_ADDED_TO_FULL = (
+    "zero.shard_size=null,node",
+    "zero.delta_gather=false,true",
+    "backward.recompute_fraction=1.0,0.25,0.5,0.75",
+)
 _TRAINER_STATE_1 = {
     *("sources", "shares", "reading", "samples_read", "tokens", "tokens_origin", "provenance", "run_state"),
     *("steps_and_epoch", "stopped_by_task", "monitor", "best_checkpoint", "switches"),
@@ -174,13 +181,12 @@ def _identity_1(identity: Values) -> Values:
 
 def _conditions_1(conditions: Values) -> Values:
     """Of a sweep. The first release's were 8 MB and no balancing, which the second kept when it went on."""
-    conditions = {"zero.overlap": True, "zero.delta_gather": False, "half_weights": False} | _identity_1(
-        conditions
-    )
+    added = {"zero.overlap": True, "zero.delta_gather": False, "backward.recompute_fraction": 1.0}
+    conditions = added | {"half_weights": False} | _identity_1(conditions)
     if conditions.get("comm.bucket_mb") == 8:
         conditions["comm.bucket_mb"] = OneOf(8.0, None)
     if (swept := conditions.get("autotune.sweep")) == ["backward.recompute=false,true", "zero.stage=0,1,2,3"]:
-        conditions["autotune.sweep"] = OneOf(swept, [*swept, "zero.shard_size=null,node"])
+        conditions["autotune.sweep"] = OneOf(swept, [*swept, *_ADDED_TO_FULL])
     if not conditions.get("batch.balance"):
         conditions["batch.balance"] = OneOf(False, True)
     return conditions

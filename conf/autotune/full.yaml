@@ -1,5 +1,5 @@
 # @package _global_
-# The size, recomputation, the ZeRO stage and, on several nodes, hybrid sharding together.
+# The size, recomputation and the ZeRO stage together. The last three are tried only where they change something.
 defaults:
   - override /hydra/sweeper: autotune
 
@@ -13,3 +13,5 @@ autotune:
     - backward.recompute=false,true
     - zero.stage=0,1,2,3
     - zero.shard_size=null,node
+    - zero.delta_gather=false,true
+    - backward.recompute_fraction=1.0,0.25,0.5,0.75

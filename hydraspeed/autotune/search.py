@@ -35,7 +35,7 @@ class VariantSizes:
     """One variant's candidates, by ascending size."""
 
     candidates: list[Candidate]
-    # Earlier variants that compute the same, and are no slower at any size that fits them.
+    # Variants that compute the same, and are no slower at any size that fits them.
     outrun_by: tuple[int, ...] = ()
 
 
@@ -95,7 +95,8 @@ class Search:
         return winner
 
     def _explore(self) -> None:
-        for variant in self._variant_sizes:
+        # So each comes after all that outrun it.
+        for variant in sorted(self._variant_sizes, key=lambda each: len(each.outrun_by)):
             self._prune(variant)
             if self._rules.exhaustive:
                 for candidate in variant.candidates:

@@ -1,5 +1,6 @@
 """What a sweep searches: the variants of the settings, and each one's sizes."""
 
+import operator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -92,19 +93,23 @@ class Space:
         return sizes
 
     def _outrun_by(self, index: int) -> tuple[int, ...]:
-        own = self.variants[index].settings
-        earlier = range(index) if self.rules.prune else ()
-        return tuple(other for other in earlier if _only_saves_memory(own, self.variants[other].settings))
+        if not self.rules.prune:
+            return ()
+        work, rest = self._work_and_rest[index]
+        return tuple(
+            other
+            for other, (less, its_rest) in enumerate(self._work_and_rest)
+            if less != work and all(map(operator.le, less, work)) and its_rest == rest
+        )
 
+    @cached_property
+    def _work_and_rest(self) -> list[tuple[tuple[float, int], object]]:
+        """Each variant's work that only saves memory, and its other settings.
 
-def _only_saves_memory(thrifty: Settings, plain: Settings) -> bool:
-    """Whether `thrifty` is `plain` with more work to do. Stage 1 is not: it also divides the optimizer's."""
-
-    def extra_work(settings: Settings) -> tuple[int, int]:
-        return settings.backward.recompute, max(1, settings.zero.stage)
-
-    def the_rest(settings: Settings) -> object:
-        return settings.model_dump(exclude={"zero": {"stage"}, "backward": {"recompute"}})
-
-    more, less = extra_work(thrifty), extra_work(plain)
-    return more != less and more[0] >= less[0] and more[1] >= less[1] and the_rest(thrifty) == the_rest(plain)
+        Stage 1 is no such work: it also divides the optimizer's.
+        """
+        keys = {"zero": {"stage"}, "backward": {"recompute", "recompute_fraction"}}
+        return [
+            ((each.backward.recomputed_share, max(1, each.zero.stage)), each.model_dump(exclude=keys))
+            for each in (variant.settings for variant in self.variants)
+        ]

@@ -94,7 +94,7 @@ def _settings(run: Path, command: Command) -> Settings:
     values["launch"] = fresh["launch"] | {"env": variables | fresh["launch"]["env"]}
     require_known({"launch": values["launch"]})
     values["trainer"]["eval_samples"] = values["zero"]["shard_size"] = None
-    values["zero"]["delta_gather"] = False
+    values["zero"]["delta_gather"], values["backward"]["recompute_fraction"] = False, 1.0
     for key, value in flatten(fresh | {"launch": {}}):
         if decides_only_how(key) and any(f"{key}.".startswith(f"{given}.") for given in command.keys):
             group, _, name = key.rpartition(".")

@@ -17,6 +17,8 @@ from hydraspeed.plan.summary import Summary
 from hydraspeed.tracking.terminal import Terminal, complain
 from hydraspeed.train.revision import with_stored_commit
 
+_FRACTION = "backward.recompute_fraction"
+
 
 def plan(words: list[str], memory_gb: float | None, as_json: bool) -> None:
     if memory_gb is not None and not 0 < memory_gb < math.inf:
@@ -29,7 +31,11 @@ def plan(words: list[str], memory_gb: float | None, as_json: bool) -> None:
     limit = limit_of(settings.launch, cluster, memory_gb)
     usable = USABLE_MEMORY["cuda" if cluster.on_gpu else "cpu"]
     question = Question(
-        _variants(settings), cluster, limit.mb * usable, GPU_RUNTIME_MB if cluster.on_gpu else None
+        _variants(settings),
+        cluster,
+        limit.mb * usable,
+        GPU_RUNTIME_MB if cluster.on_gpu else None,
+        finds_fraction=settings.backward.recompute_fraction == 1 and _FRACTION not in command.keys,
     )
     with redirect_stdout(sys.stderr if as_json else sys.stdout), Terminal() as terminal:
         try:

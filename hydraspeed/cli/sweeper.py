@@ -1,9 +1,12 @@
 """Hydra's sweeper for `autotune`: turns the swept overrides into variants, and runs one job over them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, product
+from operator import attrgetter
 from pathlib import Path
 
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import HydraContext
@@ -20,13 +23,18 @@ from hydraspeed.config.command import key_of
 from hydraspeed.config.secrets import hide_in_override
 from hydraspeed.config.support import UnsupportedError
 from hydraspeed.errors import ConfigError
+from hydraspeed.launch.launcher import Launcher
 from hydraspeed.tracking.terminal import complain
 from hydraspeed.train import revision
 from hydraspeed.train.folder import has_results, read_record
 
 MAX_VARIANTS = 256
-# In a sweep's definition, this adds a variant only where it differs: from stage 1 on, with nodes of several ranks.
-_NODE_OR_NOT, _NODE = "zero.shard_size=null,node", "zero.shard_size=node"
+# In a sweep's definition, each of these adds variants only where its key has an effect and is at its first value.
+_REFINEMENTS = (
+    "zero.shard_size=null,node",
+    "zero.delta_gather=false,true",
+    "backward.recompute_fraction=1.0,0.25,0.5,0.75",
+)
 # One group of ranks and one set of rules serve the whole sweep.
 _NOT_SWEEPABLE = ("launch", "autotune", "output_dir", "hydra", "experiment")
 
@@ -35,17 +43,15 @@ def sweep(context: HydraContext, config: DictConfig, arguments: list[str]) -> No
     HydraConfig.instance().set_config(config)
     # What the command line sets is no longer the sweep definition's to vary.
     given = set(map(key_of, arguments))
-    defined = [
-        each for each in config.autotune.sweep if not {key_of(each), key_of(each).split(".")[0]} & given
-    ]
-    variants = _variants(context, config, [*arguments, *(each for each in defined if each != _NODE_OR_NOT)])
-    launcher = launcher_for(variants[0].settings)
-    folder, has_groups = Path(variants[0].settings.output_dir), 1 < launcher.ranks_per_node < launcher.ranks
+    defined = [each for each in config.autotune.sweep if key_of(each) not in given]
+    plain = [each for each in defined if each not in _REFINEMENTS and key_of(each).split(".")[0] not in given]
+    variants = _variants(context, config, [*arguments, *plain])
+    launcher, folder = launcher_for(variants[0].settings), Path(variants[0].settings.output_dir)
     # A stored sweep goes on with the variants that it began with.
-    swept = read_record(folder).get("identity", {}).get("swept", []) if has_results(folder) else [_NODE]
-    is_left_open = _NODE_OR_NOT in defined and variants[0].settings.zero.shard_size is None
-    if is_left_open and has_groups and any(_NODE in each.split() for each in swept):
-        variants += [_by_node(each) for each in variants if each.settings.zero.stage]
+    stored = read_record(folder).get("identity", {}).get("swept", []) if has_results(folder) else None
+    for refinement in filter(_REFINEMENTS.__contains__, defined):
+        refined = [each for variant in variants for each in _refined(variant, refinement, launcher)]
+        variants += [each for each in refined if stored is None or " ".join(each.overrides) in stored]
     checked: set[str] = set()
     for number, variant in enumerate(variants):
         variant.settings.for_engine().ranks_in_a_shard_group(launcher.ranks, launcher.ranks_per_node)
@@ -90,9 +96,18 @@ def _variants(context: HydraContext, config: DictConfig, arguments: list[str]) -
     return variants
 
 
-def _by_node(variant: Variant) -> Variant:
-    overrides, settings = (*variant.overrides, _NODE), variant.settings.with_keys("zero", shard_size="node")
-    return Variant(overrides, settings, variant.pinned)
+def _refined(variant: Variant, refinement: str, launcher: Launcher) -> Iterator[Variant]:
+    key, _, values = refinement.partition("=")
+    first, *others = values.split(",")
+    has_effect = {
+        "zero.shard_size": 1 < launcher.ranks_per_node < launcher.ranks,
+        "zero.delta_gather": launcher.ranks > 1,
+    }.get(key, True)
+    if has_effect and attrgetter(key)(variant.settings) == yaml.safe_load(first):
+        for value in others:
+            settings = variant.settings.with_values({key: yaml.safe_load(value)})
+            if settings.without_idle_keys() == settings:
+                yield Variant((*variant.overrides, f"{key}={value}"), settings, variant.pinned)
 
 
 def _split(arguments: list[str], context: HydraContext) -> tuple[list[str], dict[str, list[str]]]:

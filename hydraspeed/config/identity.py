@@ -11,6 +11,7 @@ HOW_KEYS = (
         "batch.balance",
         "backward.retain_graph",
         "backward.recompute",
+        "backward.recompute_fraction",
         "comm",
         "zero",
     ),

@@ -10,6 +10,7 @@ from hydraspeed.config.batch import BatchPlan, plan_batch
 from hydraspeed.config.engine import CommSettings, EngineSettings, ShardSize
 from hydraspeed.config.given_task import GivenTask
 from hydraspeed.config.launch import LaunchSettings, launch_of_kind
+from hydraspeed.config.support import UnsupportedError
 
 Fraction = Annotated[float, Field(ge=0, le=1), Number]
 
@@ -65,6 +66,7 @@ class BatchSettings(Section):
 class BackwardSettings(Section):
     retain_graph: bool
     recompute: bool
+    recompute_fraction: Fraction
     combine: Literal["sum", "pcgrad"]
     clip_norm: Amount | None
     skip_spikes: Annotated[Amount, Field(gt=1)] | None
@@ -77,6 +79,10 @@ class BackwardSettings(Section):
                 "backward.combine=pcgrad needs backward.retain_graph=true. backward=pcgrad sets both."
             )
         return self
+
+    @property
+    def recomputed_share(self) -> float:
+        return self.recompute_fraction if self.recompute else 0.0
 
 
 class ScheduleSettings(Section):
@@ -249,6 +255,9 @@ class Settings(Section):
         return copy
 
     def for_engine(self) -> EngineSettings:
+        """Refuses settings that do not go together."""
+        if self.backward.recompute_fraction != 1 and not self.backward.recompute:
+            raise UnsupportedError("backward.recompute_fraction needs backward.recompute=true.")
         return EngineSettings(
             clip_norm=self.backward.clip_norm,
             skip_spikes=self.backward.skip_spikes,
@@ -265,8 +274,8 @@ class Settings(Section):
 
     def without_idle_keys(self) -> Self:
         """For a variant of the user's settings, in which some of the keys no longer apply."""
-        zero = self.zero
-        return self.with_keys(
+        zero, fraction = self.zero, self.backward.recompute_fraction if self.backward.recompute else 1.0
+        return self.with_keys("backward", recompute_fraction=fraction).with_keys(
             "zero",
             shard_size=zero.shard_size if zero.stage else None,
             delta_gather=zero.delta_gather and self.half_weights and zero.stage in (1, 2),

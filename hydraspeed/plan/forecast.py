@@ -39,6 +39,8 @@ class Question:
     usable_mb: float
     # None: the planner's own, which has loaded the same libraries and data sets as a rank on a CPU.
     runtime_mb: float | None
+    # Whether, if nothing fits without recomputation, the variants that have it are to get the least that does.
+    finds_fraction: bool = False
 
 
 @dataclass
@@ -51,6 +53,7 @@ class Forecast:
     largest_mbs: int | None = None
     bytes_sent: int = 0
     host_mb: float = 0
+    recompute_fraction: float = 1.0
     # Why the model's passes are left out, if they are.
     obstacle: str | None = None
     # Why `train` would refuse this variant, or it cannot be planned. Nothing else is filled in then.

@@ -20,6 +20,7 @@ from torch import nn
 from hydraspeed.config.schema import Settings
 from hydraspeed.data.batches import MicroBatch, Request
 from hydraspeed.data.order import Order
+from hydraspeed.engine.model.blocks import find_blocks, fraction_for
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.heartbeat import Heartbeat
 from hydraspeed.launch.rank import Rank
@@ -28,7 +29,7 @@ from hydraspeed.plan import rank_zero
 from hydraspeed.plan.fakes import Fakes
 from hydraspeed.plan.forecast import Answer, Forecast, Question
 from hydraspeed.plan.obstacles import explain
-from hydraspeed.plan.sizes import largest_that_fits
+from hydraspeed.plan.sizes import interpolate, largest_that_fits
 from hydraspeed.plan.steps import FakeSteps
 from hydraspeed.tracking.events import Events
 from hydraspeed.tracking.memory import MB
@@ -55,6 +56,7 @@ class Planner:
             with suppress(Exception), torch.no_grad(), workload.notices.listening():
                 workload.task.losses(model, batch)
         held_mb = math.ceil(psutil.Process().memory_info().rss / MB / _RUNTIME_STEP_MB) * _RUNTIME_STEP_MB
+        self._blocks = len(workload.task.blocks(model) or find_blocks(model))
         weights = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]
         self.answer = Answer(
             forecasts=[],
@@ -85,6 +87,37 @@ class Planner:
                 obstacle = explain(error)
         return Forecast(refusal=f"Not even the update can run on fake tensors, {obstacle}.")
 
+    def fits(self, forecast: Forecast) -> bool:
+        return (forecast.largest_mbs or 0) >= self._least_mbs
+
+    def with_least_recomputation(self, settings: Settings, full: Forecast, without: Forecast) -> Forecast:
+        """From a variant that fits with all its blocks recomputed, and not with none."""
+        size, forecasts = self._least_mbs, {0: full, self._blocks: without}
+
+        def peak_if_kept(blocks: int) -> float:
+            fraction = fraction_for(self._blocks - blocks, self._blocks)
+            forecasts[blocks] = self.forecast(settings.with_keys("backward", recompute_fraction=fraction))
+            return peak_of(forecasts[blocks])
+
+        def peak_of(forecast: Forecast) -> float:
+            # Each has the sizes on either side of the largest that fits.
+            peak = interpolate(forecast.peaks_mb, size) if forecast.peaks_mb else math.inf
+            return min(peak, self._room) if self.fits(forecast) else max(peak, self._room + 1)
+
+        # The search counts from 1.
+        known = {kept + 1: peak_of(each) for kept, each in forecasts.items()}
+        found = largest_that_fits(lambda n: peak_if_kept(n - 1), known, self._blocks, self._room)
+        return forecasts[found - 1]
+
+    @property
+    def _least_mbs(self) -> int:
+        plan = self._question.variants[0].batch.plan(self._question.cluster.ranks)
+        return plan.largest_pass if self.answer.coupling else 1
+
+    @property
+    def _room(self) -> float:
+        return self._question.usable_mb - self.answer.runtime_mb
+
     def _build(self, fakes: Fakes) -> nn.Module:
         self._workload.forget_model()
         try:
@@ -99,8 +132,8 @@ class Planner:
         return model
 
     def _run(self, settings: Settings, obstacle: str | None, skips_repeats: bool = False) -> Forecast:
-        question, forecast = self._question, Forecast(obstacle=obstacle)
-        room, peaks = question.usable_mb - self.answer.runtime_mb, forecast.peaks_mb
+        forecast = Forecast(obstacle=obstacle, recompute_fraction=settings.backward.recompute_fraction)
+        question, room, peaks = self._question, self._room, forecast.peaks_mb
         plan, read = settings.batch.plan(question.cluster.ranks), None if obstacle else self._read
         samples = plan.largest_pass
         with Fakes(question.cluster.on_gpu).running() as fakes:
@@ -139,11 +172,24 @@ def _answer(question: Question, folder: Path) -> Answer:
     processes = min(_MOST_PROCESSES, len(question.variants), os.cpu_count() or 1)
     with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
         # The highest stages take longest, so they go first.
-        return replace(_planner.answer, forecasts=list(pool.map(_forecast, question.variants[::-1]))[::-1])
+        forecasts = list(pool.map(_forecast, question.variants[::-1]))[::-1]
+        # Each variant without recomputation is then followed by the same with it.
+        if question.finds_fraction and not any(map(_planner.fits, forecasts[::2])):
+            searches = {
+                n: pool.submit(_least_recomputation, question.variants[n], forecasts[n], forecasts[n - 1])
+                for n in range(1, len(forecasts), 2)
+                if _planner.fits(forecasts[n])
+            }
+            forecasts = [searches[n].result() if n in searches else each for n, each in enumerate(forecasts)]
+    return replace(_planner.answer, forecasts=forecasts)
 
 
 def _forecast(settings: Settings) -> Forecast:
     return _planner.forecast(settings)
+
+
+def _least_recomputation(settings: Settings, full: Forecast, without: Forecast) -> Forecast:
+    return _planner.with_least_recomputation(settings, full, without)
 
 
 def main(path: Path) -> None:

@@ -33,7 +33,9 @@ def skip_repeats(blocks: Sequence[nn.Module], live: LiveBytes) -> None:
 
 
 def _form_of(block: nn.Module) -> object:
-    return repr(block), [(each.shape, each.dtype, each.requires_grad) for each in block.parameters()]
+    weights = [(each.shape, each.dtype, each.requires_grad) for each in block.parameters()]
+    # A block that is recomputed has another kind of method.
+    return repr(block), weights, type(block.forward)
 
 
 class _Example:

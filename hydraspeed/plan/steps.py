@@ -46,11 +46,11 @@ class FakeSteps:
             task = cast(Task, _WeightsOnly(model, blocks))
         self._all_passes = task.represents and not self._plan.group
         if settings.backward.recompute:
-            recompute(model, blocks)
+            recompute(model, blocks, settings.backward.recompute_fraction)
         if skips_repeats:
             skip_repeats(blocks or find_blocks(model), fakes.live)
         as_built = settings.model_copy(update={"compile": False}).with_keys("backward", recompute=False)
-        self._engine = workload.build_engine(as_built)
+        self._engine = workload.build_engine(as_built.without_idle_keys())
         self._stepper = Stepper(
             cast(Task, _Strict(task, fakes)), self._engine, workload.world, settings, passes_apart=True
         )

@@ -17,6 +17,7 @@ from hydraspeed.tracking.events import Event
 class Row:
     zero_stage: int
     recompute: bool
+    recompute_fraction: float
     mbs: int
     memory_mb: float
     largest_mbs: int | None
@@ -38,6 +39,7 @@ class Summary:
             Row(
                 variant.zero.stage,
                 variant.backward.recompute,
+                forecast.recompute_fraction if variant.backward.recompute else 0.0,
                 batch.mbs,
                 round(forecast.peaks_mb[self._samples], 3),
                 forecast.largest_mbs,
@@ -53,12 +55,12 @@ class Summary:
 
     @cached_property
     def command(self) -> Command | None:
-        """No recomputation if that fits, then the least traffic, then the fewest passes."""
+        """The least recomputation that fits, then the least traffic, then the fewest passes."""
         share, batch = self._batch.largest_share, self._settings.batch
         keeps_mbs = self._answer.coupling is not None
         choices = [
             (
-                row.recompute,
+                row.recompute_fraction,
                 max(1, row.zero_stage),
                 0 if keeps_mbs else ceil_div(share, row.largest_mbs),
                 row.zero_stage,
@@ -68,8 +70,10 @@ class Summary:
         ]
         if not choices:
             return None
-        recompute, _, passes, stage = min(choices)
-        command = self._given.plus(f"zero.stage={stage}", f"backward.recompute={str(recompute).lower()}")
+        fraction, _, passes, stage = min(choices)
+        command = self._given.plus(f"zero.stage={stage}", f"backward.recompute={str(fraction > 0).lower()}")
+        if (fraction or 1.0) != self._question.variants[-1].backward.recompute_fraction:
+            command = command.plus(f"backward.recompute_fraction={fraction or 1.0}")
         if not stage and any(each.zero.shard_size for each in self._question.variants):
             command = command.plus("zero.shard_size=null")
         if stage not in (1, 2) and self._has_deltas:
@@ -177,7 +181,7 @@ class Summary:
         largest = {None: "unknown", 0: "none fits", self._batch.largest_share: f"{row.largest_mbs} (all)"}
         return [
             row.zero_stage,
-            "yes" if row.recompute else "no",
+            {0.0: "no", 1.0: "yes"}.get(row.recompute_fraction, f"{row.recompute_fraction:g} of the blocks"),
             _size(row.memory_mb) + " (state only)" * row.state_only,
             largest.get(row.largest_mbs, row.largest_mbs),
             _size(row.bytes_sent / 2**20),

@@ -189,7 +189,7 @@ class Workload:
             compile_blocks(model, blocks, settings.backward.retain_graph)
         self._excuse_compiling()  # The task may have compiled its model itself.
         if settings.backward.recompute:
-            recompute(model, blocks)
+            recompute(model, blocks, settings.backward.recompute_fraction)
         fuse(optimizer := self.build_optimizer(settings, model))
         # An unknown optimizer may part the ranks, as by rounding at random.
         is_known = is_elementwise(optimizer) or type(optimizer) is Muon

@@ -1,8 +1,11 @@
 """A model's repeated blocks: the units that are recomputed, compiled and sharded."""
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
+from decimal import Decimal
 from typing import Any
 
 import torch
@@ -33,11 +36,26 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(blocks))
 
 
-def recompute(model: nn.Module, blocks: Sequence[nn.Module] | None = None) -> None:
-    """Keep only each block's input, and run the block again in the backward pass. Names stay as they are."""
+def recompute(model: nn.Module, blocks: Sequence[nn.Module] | None = None, fraction: float = 1.0) -> None:
+    """Keep only each block's input, and run the block again in the backward pass. Names stay as they are.
+
+    A fraction takes the first blocks: by the time that those run again, the others' activations are gone.
+    """
     names = {module: name for name, module in model.named_modules()}
-    for block in _required(model, blocks, "backward.recompute"):
+    blocks = _required(model, blocks, "backward.recompute")
+    for block in blocks[: blocks_in(fraction, len(blocks))]:
         block.forward = _Recomputed(names.get(block) or type(block).__name__, block)
+
+
+def blocks_in(fraction: float, blocks: int) -> int:
+    """Rounded up, but 0.28 of 25 is 7, whatever floats make of it."""
+    return math.ceil(Decimal(str(fraction)) * blocks)
+
+
+def fraction_for(count: int, blocks: int) -> float:
+    """One that stands for that many, in few digits."""
+    shortened = (count * 10**digits // blocks / 10**digits for digits in itertools.count(2))
+    return next(each for each in shortened if blocks_in(each, blocks) == count)
 
 
 def compile_blocks(model: nn.Module, blocks: Sequence[nn.Module] | None, retain_graph: bool) -> None:
