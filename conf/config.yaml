@@ -43,8 +43,8 @@ zero:
   overlap: true  # at stages 1 and 2, gather the new weights under the next forward pass, with the same result
   delta_gather: false  # with half weights at stages 1 and 2, send only how the weights changed, without loss
 
-precision: fp32  # or bf16 or fp16: the type that passes compute in
-half_weights: false  # keep and send the weights in that type too, with fp32 masters for those that are trained
+precision: fp32  # or bf16 or fp16: the type that passes compute in; auto: bf16 with half weights on a GPU that has bf16, else fp32
+half_weights: ${hydraspeed.default:false}  # keep and send the weights in that type too, with fp32 masters for those that are trained
 compile: false  # torch.compile each of the model's repeated blocks
 
 autotune:

@@ -101,6 +101,10 @@ class Accelerator:
         """Whether fp32 products may round their inputs to 10 bits. From here on, the answer holds for all kinds."""
         return False
 
+    def has_bf16(self) -> bool:
+        """Whether `precision=auto` takes it. On a CPU, it is as often slower as quicker."""
+        return False
+
     def has_values(self, tensor: Tensor) -> bool:
         return not tensor.is_meta
 
@@ -179,6 +183,9 @@ class Cuda(Accelerator):
 
     def fork_rng(self) -> AbstractContextManager[None]:
         return torch.random.fork_rng([self.device])
+
+    def has_bf16(self) -> bool:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
 
     def settle_tf32(self) -> bool:
         # By default only cuDNN may, so the switch for matrix products is the one that says what the user wants.

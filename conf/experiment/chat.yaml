@@ -8,6 +8,7 @@ task:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   lora:
     rank: 16
+precision: auto
 batch:
   size: 16
 optim:

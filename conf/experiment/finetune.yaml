@@ -5,6 +5,7 @@ defaults:
 
 task:
   path: ${hydraspeed.required:}
+precision: auto
 batch:
   size: 8
 optim:

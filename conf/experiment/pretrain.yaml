@@ -12,6 +12,7 @@ task:
   pack: true
   context: 1024
   val_fraction: 0.01
+precision: auto
 batch:
   size: 256
 optim:

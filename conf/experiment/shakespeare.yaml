@@ -14,6 +14,7 @@ task:
   dropout: 0.0
   bias: false
   val_fraction: 0.1
+precision: auto
 batch:
   size: 12
 optim:

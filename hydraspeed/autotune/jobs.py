@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from hydraspeed.launch.rank import Rank
     from hydraspeed.train.workload import Workload
 
+_PRECISION = ("precision", "half_weights")
+
 
 def _require_a_free_size(workload: "Workload") -> None:
     """As far as shows without a pass. The first trial looks further."""
@@ -161,7 +163,11 @@ class AutoBatchJob:
     def _chosen_mbs(self) -> int | None:
         """A run keeps its size when it resumes, so that it stays bit for bit the same run."""
         choice = read_stored(self.folder / CHOICE)
-        if not choice or folders.differences(choice["conditions"], conditions_of(self._sweep.space)):
+        if not choice:
+            return None
+        # A resume has the outcome in its place.
+        unless = _PRECISION if choice["conditions"].get("precision") == "auto" else ()
+        if folders.differences(choice["conditions"], conditions_of(self._sweep.space), unless):
             return None
         return int(choice["mbs"])
 
@@ -196,7 +202,8 @@ class AutoBatchJob:
         _require_a_free_size(workload)
         mbs = world.broadcast_object(self._chosen_mbs())
         if mbs is None:
-            key = cache.key_for(conditions_of(sweep.space), workload)
+            outcome = self.untuned.settings.on_devices(world.have_bf16()).model_dump(include=set(_PRECISION))
+            key = cache.key_for(conditions_of(sweep.space) | outcome, workload)
             mbs = world.broadcast_object(cache.read(key) if world.rank == 0 else None)
             if mbs is None:
                 if world.rank == 0:

@@ -28,7 +28,7 @@ def planned_mb(
     world, on_gpu = rank.world, rank.world.device.type == "cuda"
     smallest = (sizes.candidates[0] for sizes in space.variant_sizes)
     variants = {
-        each.variant: settings
+        each.variant: settings.on_devices(world.accelerator.has_bf16())
         for each in smallest
         if workload.serves(settings := space.settings(each))
         # For these the plan errs high.

@@ -12,7 +12,7 @@ from hydraspeed.config.launch import SlurmSettings
 from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError
 from hydraspeed.plan.forecast import GPU_RUNTIME_MB, USABLE_MEMORY, PlannerFailed, Question, ask
-from hydraspeed.plan.limit import cluster_of, limit_of
+from hydraspeed.plan.limit import cluster_of, have_bf16, limit_of
 from hydraspeed.plan.summary import Summary
 from hydraspeed.tracking.terminal import Terminal, complain
 from hydraspeed.train.revision import with_stored_commit
@@ -26,6 +26,7 @@ def plan(words: list[str], memory_gb: float | None, as_json: bool) -> None:
     command, settings = single_run(words, "plan")
     settings = with_stored_commit(settings)
     cluster = cluster_of(settings.launch)
+    settings = settings.on_devices(have_bf16(settings.launch, cluster))
     settings.batch.plan(cluster.ranks)
     settings.for_engine().ranks_in_a_shard_group(cluster.ranks, cluster.ranks_per_node)
     limit = limit_of(settings.launch, cluster, memory_gb)

@@ -60,6 +60,10 @@ class World:
         *sizes, any_out_of_place = self.max([*signed(self.local_size), not is_in_place])
         return not (ranks_differ(sizes) or any_out_of_place)
 
+    def have_bf16(self) -> bool:
+        """Whether all ranks' devices do."""
+        return not self.agree(not self.accelerator.has_bf16())
+
     @cached_property
     def _control(self) -> Transport:
         return self.transport(self.control_group, self.accelerator)

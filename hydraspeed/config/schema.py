@@ -208,7 +208,7 @@ class Settings(Section):
     backward: BackwardSettings
     comm: CommSettings
     zero: ZeroSettings
-    precision: Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(type_name)]
+    precision: Annotated[Literal["fp32", "bf16", "fp16", "auto"], BeforeValidator(type_name)]
     half_weights: bool
     compile: bool
     autotune: AutotuneSettings
@@ -254,8 +254,23 @@ class Settings(Section):
         copy._given_task = task
         return copy
 
+    def on_devices(self, have_bf16: bool) -> Self:
+        """With the outcome of `precision=auto`."""
+        if self.precision != "auto":
+            return self
+        if have_bf16:
+            is_half = self.half_weights or "half_weights" in self.left_out
+            return self.with_values({"precision": "bf16", "half_weights": is_half})
+        if self.zero.delta_gather:
+            raise UnsupportedError(
+                "zero.delta_gather needs half weights, and here precision=auto means fp32."
+            )
+        return self.with_values({"precision": "fp32", "half_weights": False})
+
     def for_engine(self) -> EngineSettings:
-        """Refuses settings that do not go together."""
+        """Refuses settings that do not go together. Until the devices are known, they may have bf16."""
+        if self.precision == "auto":
+            return self.on_devices(have_bf16=True).for_engine()
         if self.backward.recompute_fraction != 1 and not self.backward.recompute:
             raise UnsupportedError("backward.recompute_fraction needs backward.recompute=true.")
         return EngineSettings(
@@ -275,10 +290,11 @@ class Settings(Section):
     def without_idle_keys(self) -> Self:
         """For a variant of the user's settings, in which some of the keys no longer apply."""
         zero, fraction = self.zero, self.backward.recompute_fraction if self.backward.recompute else 1.0
+        is_half = self.on_devices(have_bf16=True).half_weights
         return self.with_keys("backward", recompute_fraction=fraction).with_keys(
             "zero",
             shard_size=zero.shard_size if zero.stage else None,
-            delta_gather=zero.delta_gather and self.half_weights and zero.stage in (1, 2),
+            delta_gather=zero.delta_gather and is_half and zero.stage in (1, 2),
         )
 
     def with_keys(self, section: str, **values: Any) -> Self:
@@ -288,8 +304,10 @@ class Settings(Section):
         """By keys such as optim.lr."""
         settings = self
         for key, value in values.items():
-            section, name = key.split(".")
-            if section == "optim":
+            section, _, name = key.partition(".")
+            if not name:
+                settings = settings.model_copy(update={key: value})
+            elif section == "optim":
                 settings = settings.model_copy(update={section: settings.optim | {name: value}})
             else:
                 settings = settings.with_keys(section, **{name: value})

@@ -26,6 +26,7 @@ _GPU_GB = {
     "mi300x": 192,
     "mi2[15]0x?": 64,
 }
+_WITHOUT_BF16 = r"(?<![a-z0-9])([pv]100s?|t4)(?![a-z0-9])"
 
 
 class Limit(NamedTuple):
@@ -60,6 +61,15 @@ def limit_of(launch: LaunchSettings, cluster: Cluster, memory_gb: float | None) 
         local.mb,
         f"{local.origin}, NOT the cluster's: give --memory-gb, or a type as in launch.gpus_per_node=h100:8",
     )
+
+
+def have_bf16(launch: LaunchSettings, cluster: Cluster) -> bool:
+    """By the GPUs' name. Those of a type that is not known are taken to."""
+    if isinstance(launch, SlurmSettings):
+        name = launch.gpu_type or launch.constraint or ""
+    else:
+        name = gpu.origin if (gpu := _local_gpu(launch)) else ""
+    return cluster.on_gpu and not re.search(_WITHOUT_BF16, name.lower())
 
 
 def gpu_gb(name: str) -> float | None:

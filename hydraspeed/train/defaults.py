@@ -32,22 +32,39 @@ def as_it_began(settings: Settings) -> Settings:
     """Faults in the folder are left to the checks that follow."""
     folder = Path(settings.output_dir)
     with suppress(OSError, LookupError, ConfigError):
-        if folders.has_results(folder) and (record := folders.read_record(folder))["kind"] == "run":
-            stored = dict(flatten(read_config(folder)))
-            # A config file's value is meant, unless the command line had overridden it.
-            keys = {
-                key
-                for key, value in settings.left_out.items()
-                if key in stored and (value == KEPT.get(key, value) or key in record.get("overridden", ()))
-            }
-            if "trainer.monitor" not in keys and settings.trainer.monitor != stored["trainer.monitor"]:
-                keys.discard("trainer.monitor_mode")
-            return settings.with_values({key: stored[key] for key in keys})
+        if not folders.has_results(folder):
+            return settings
+        record, stored = folders.read_record(folder), dict(flatten(read_config(folder)))
+        keys = _kept_precision(settings, record, stored)
+        if record["kind"] == "run":
+            keys |= _kept_of_a_run(settings, record, stored)
+        return settings.with_values({key: stored[key] for key in keys})
     return settings
 
 
+def _kept_precision(settings: Settings, record: dict[str, Any], stored: dict[str, Any]) -> set[str]:
+    """What `precision=auto` came to, whatever the devices are now."""
+    is_swept = any("precision=" in each for each in record["identity"].get("swept", ()))
+    if settings.precision != "auto" or stored["precision"] == "auto" or is_swept:
+        return set()
+    follows = "half_weights" in settings.left_out or stored["precision"] == "fp32"
+    return {"precision", "half_weights"} if follows else {"precision"}
+
+
+def _kept_of_a_run(settings: Settings, record: dict[str, Any], stored: dict[str, Any]) -> set[str]:
+    # A config file's value is meant, unless the command line had overridden it.
+    keys = {
+        key
+        for key, value in settings.left_out.items()
+        if key in stored and (value == KEPT.get(key, value) or key in record.get("overridden", ()))
+    }
+    if "trainer.monitor" not in keys and settings.trainer.monitor != stored["trainer.monitor"]:
+        keys.discard("trainer.monitor_mode")
+    return keys - {"half_weights"}
+
+
 def settled(settings: Settings, workload: "Workload", steps: int, rank: "Rank") -> Settings:
-    """With the rate and the warm-up, which depend on the model and on the run's length. Every rank calls this."""
+    """With what depends on the model, the run's length and the devices. Every rank calls this."""
     world, folder = rank.world, Path(settings.output_dir)
     if world.broadcast_object(folders.has_results(folder)):
         settings = world.broadcast_object(as_it_began(settings))
@@ -56,7 +73,7 @@ def settled(settings: Settings, workload: "Workload", steps: int, rank: "Rank") 
             if now[key] != settings.left_out[key]:
                 value = "null" if now[key] is None else now[key]
                 rank.events.note(f"{key} stays {value}, as this run had it.")
-        return settings
+        return settings.on_devices(world.have_bf16())
     suited = {
         "optim.lr": _rate_for(workload),
         "schedule.warmup_steps": min(settings.schedule.warmup_steps, steps // _WARM_UP_SHARE),
@@ -69,7 +86,8 @@ def settled(settings: Settings, workload: "Workload", steps: int, rank: "Rank") 
         then = world.broadcast_object(_of_the_run_at(Path(str(settings.init.path))))
         if then.get("optim._target_") == settings.optim["_target_"]:
             values = {key: then.get(key, each) for key, each in values.items()}
-    return stored(settings.with_values(values), rank) if values else settings
+    suited_settings = settings.with_values(values).on_devices(world.have_bf16())
+    return settings if suited_settings is settings else stored(suited_settings, rank)
 
 
 def stored(settings: Settings, rank: "Rank") -> Settings:

@@ -43,17 +43,38 @@ def describe(settings: Settings, plan: BatchPlan, workload: "Workload", engine: 
             else []
         ),
         ["Wire", _wire(settings, world.size)],
-        *([["Hint", hint]] if (hint := half_weights_hint(settings, world.size, frozen)) else []),
+        *(
+            ["Hint", hint]
+            for hint in (_fp32_hint(engine), half_weights_hint(settings, world.size, frozen))
+            if hint
+        ),
     ]
 
 
 def half_weights_hint(settings: Settings, ranks: int, frozen_share: float = 0.0) -> str | None:
     """It changes rounding, so nothing turns it on but the user."""
     sends_weights = settings.zero.stage > 0 and ranks > 1
-    if settings.half_weights or settings.precision == "fp32" or not (sends_weights or frozen_share > 0.5):
+    if (
+        settings.half_weights
+        or settings.precision in ("fp32", "auto")
+        or not (sends_weights or frozen_share > 0.5)
+    ):
         return None
     gain = "halve the weights' traffic" if sends_weights else "halve the frozen weights' memory"
     return f"half_weights=true would {gain}, and round a little more"
+
+
+def _fp32_hint(engine: "Engine") -> str | None:
+    """By NVIDIA's figures for the A100 and the H100, bf16 has 15 times fp32's peak rate, and twice TF32's."""
+    accelerator = engine.world.accelerator
+    if engine.settings.precision != "fp32" or not accelerator.is_gpu:
+        return None
+    if not accelerator.has_bf16():
+        return "fp32 leaves the GPU's tensor cores idle: precision=fp16 is often several times as fast"
+    return (
+        f"in fp32, matrix products take up to {2 if engine.uses_tf32 else 15} times as long on this GPU, and "
+        "activations twice the memory: precision=auto would take bf16"
+    )
 
 
 def _rate(settings: Settings, engine: "Engine") -> str:

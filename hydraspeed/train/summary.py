@@ -34,7 +34,9 @@ def write_summary(
         "world_size": plan.ranks,
         "batch_size": plan.size,
         **({} if settings.batch.mbs == "auto" else {"mbs": plan.mbs, "gas": plan.gas}),
-        "comm_dtype": settings.for_engine().wire_type,
+        "comm_dtype": settings.comm.dtype
+        if settings.precision == "auto"
+        else settings.for_engine().wire_type,
         "zero_stage": settings.zero.stage,
     }
     for key, metric in (("val_loss", "val/loss"), ("samples_per_s", "perf/samples_per_s")):

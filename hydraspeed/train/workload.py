@@ -174,7 +174,7 @@ class Workload:
         vars(self).pop("model", None)
 
     def build_engine(self, settings: Settings) -> Engine:
-        model = self.model
+        model, settings = self.model, settings.on_devices(self.world.have_bf16())
         self.forget_model()
         # An object that was given to fit() may hold its model, and cannot always be had again.
         if not self.task.pretrained and settings.given_task is None:

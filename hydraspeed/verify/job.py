@@ -40,6 +40,7 @@ class VerifyJob:
         from hydraspeed.verify.dropout import without_dropout
         from hydraspeed.verify.steps import STEPS, Comparison
 
+        self.settings = self.settings.on_devices(rank.world.have_bf16())
         plan = self.settings.batch.plan(rank.world.size)
         rank.events.note(
             f"Comparing {STEPS} steps of {plan.size} samples (mbs {plan.mbs}, gas {plan.gas}, {plan.ranks} ranks, "
