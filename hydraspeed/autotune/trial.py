@@ -126,9 +126,10 @@ class Trial:
     def _warm_up(self, engine: Engine) -> tuple[Stepper, float]:
         """Steps until the optimizer has state, and once more. Returns the wire's error on a real gradient."""
         assert engine.optimizer is not None
-        # The update costs the same, and every step sees the weights that the first saw.
-        for group in engine.optimizer.param_groups:
-            group["lr"] = 0.0
+        # The update costs the same, and every step sees the weights that the first saw. But deltas would vanish.
+        if not engine.settings.delta_gather:
+            for group in engine.optimizer.param_groups:
+                group["lr"] = 0.0
         # What a task does to it in a trial is dropped.
         self._workload.task.run = Run(steps=self._data.run_length.steps)
         stepper = Stepper(self._workload.task, engine, self._world, self._settings, self._note_failure)
