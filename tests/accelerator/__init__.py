@@ -9,6 +9,7 @@ at once, with the CPU's kernels and autocast rules; what a GPU would get wrong o
 | `memory` | the same for memory that is freed and handed out again; counts live, cached and pinned bytes |
 | `operations` | host against device; counts host synchronisations and launches; rounds as cuDNN's TF32 does |
 | `nccl` | types, contiguity, devices, and one order of calls on all ranks |
+| `attention` | what CUDA's two ragged kernels take; computes them in plain arithmetic |
 | `cuda` | nothing: it puts the others behind torch's names |
 """
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.overrides import handle_torch_function, has_torch_function
 
-from tests.accelerator import nccl, streams
+from tests.accelerator import attention, nccl, streams
 from tests.accelerator.memory import allocator, block_of, is_on_device
 from tests.accelerator.operations import CPU, Operations, generator, moving, tensors_in
 from tests.accelerator.streams import DEVICE, Violation, current_stream
@@ -22,6 +22,7 @@ def install():
     for part in (_pose_as_cuda, _place_tensors, _move_tensors, _follow_storages, _use_the_cpus_autocast):
         part()
     nccl.install()
+    attention.install()
     sys.modules["bitsandbytes"] = None  # peft imports it if it can, and it would load its CUDA kernels.
     run = threading.Thread._bootstrap_inner
     threading.Thread._bootstrap_inner = lambda thread: (Operations().__enter__(), run(thread))

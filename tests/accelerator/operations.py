@@ -3,6 +3,7 @@
 import threading
 from contextlib import contextmanager, nullcontext
 from functools import cache
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ moving = threading.local()
 
 
 class Operations(TorchDispatchMode):
-    _was_on_device = False
+    _was_on_device = _in_our_own = False
 
     @classmethod
     def _should_skip_dynamo(cls):
@@ -33,9 +34,13 @@ class Operations(TorchDispatchMode):
         if any(issubclass(each, DTensor) for each in types):  # It comes back with its local tensor.
             return NotImplemented
         kwargs = kwargs or {}
-        if torch.is_inference_mode_enabled() and func._can_decompose():  # Otherwise autograd has done this.
+        # Otherwise autograd has done this.
+        if (torch.is_inference_mode_enabled() or self._in_our_own) and func._can_decompose():
             with self:
                 return func.decompose(*args, **kwargs)
+        if func.namespace == "hydraspeed":  # It is what it calls.
+            with self, mock.patch.object(self, "_in_our_own", True):
+                return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
         if _is_free(func) or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():

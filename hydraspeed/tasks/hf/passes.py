@@ -114,7 +114,7 @@ class Passes:
         if joins:
             # With dropout, each sample is to have a draw of its own.
             shares = is_long is None and not (model.training and _has_dropout(model.config))
-            row = Row(batch.lengths, batch.shared if shares else 0, self._device_type(batch))
+            row = Row(batch.lengths, batch.shared if shares else 0)
             with scaled_apart(model, None if is_long is None else is_long[None]):
                 output = _joined(model, part, row, batch.inputs, batch.positions, **more)
             targets = row.join(batch.targets).flatten()
@@ -149,8 +149,11 @@ def _padded(flat: Tensor, batch: Batch, padding: int) -> Tensor:
 
 
 def _joined(model: Any, part: Any, row: Row, inputs: Tensor, positions: Tensor, **more: object) -> Any:
+    inputs = row.join(inputs)
+    # Without a mask, transformers would read the positions from the device, to see if samples are joined.
+    more |= {"attention_mask": torch.ones_like(inputs), "position_ids": row.join(positions)}
     with joining(model, row):
-        return _run(part, row.join(inputs), position_ids=row.join(positions), **more)
+        return _run(part, inputs, **more)
 
 
 def _has_dropout(config: Any) -> bool:
@@ -161,6 +164,8 @@ def _has_dropout(config: Any) -> bool:
 def _find_shortcuts(
     model: Any, device: torch.device, balances_experts: bool, are_close: Comparison
 ) -> Shortcuts:
+    # cuDNN's attention makes a plan for each new shape, in up to half a second, and nearly every pass has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     vocabulary = model.config.get_text_config().vocab_size
@@ -221,7 +226,7 @@ def _keeps_samples_apart(model: Any, tokens: Tensor, are_close: Comparison) -> b
             _joined(
                 model,
                 model,
-                Row([3, 4], shared, tokens.device.type),
+                Row([3, 4], shared),
                 torch.cat([tokens[other, :3], tokens[2]]),
                 positions,
             )
