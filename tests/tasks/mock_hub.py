@@ -32,7 +32,8 @@ class MockHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")
-        if self.path != "/api/agent-harnesses":  # The client's telemetry.
+        # Not the client's telemetry, nor the kernel that bitsandbytes asks for on some CPUs.
+        if self.path != "/api/agent-harnesses" and "kernels-community" not in self.path:
             self.server.requests.append((token, self.command, self.path))
         status, headers, body = self._answer()
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
