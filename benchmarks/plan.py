@@ -114,7 +114,7 @@ def large(scratch: Path) -> None:
         time.sleep(0.2)
     seconds, plan = time.perf_counter() - began, json.loads(process.communicate()[0])
     harness.say(f"A plan for {plan['parameters']:,} parameters on 64 ranks, from the config alone")
-    harness.report("seconds", [seconds], at_most=90)
+    harness.report("seconds", [seconds], at_most=15)
     harness.report("GB resident, in all its processes", [peak / 2**30], at_most=3)
 
 
