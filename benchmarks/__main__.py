@@ -7,6 +7,8 @@ NAMES = (
     "step_time",
     "release",
     "wire_bytes",
+    "deltas",
+    "recompute",
     "memory",
     "launches",
     "start_up",
