@@ -35,6 +35,18 @@ def schema_of(operation: Any) -> Any:
     return operation._schema
 
 
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    """Have the compiler expect other sizes there from its first call on, if the code allows for them."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def keep_equal_sizes_apart() -> None:
+    """Or the compiler would take two sizes that happen to be equal in its first call to be so for ever."""
+    from torch.fx.experimental import _config
+
+    _config.use_duck_shape = False
+
+
 def is_in_fake_mode() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 

@@ -92,6 +92,9 @@ class FineTuning:
     def plan_for(self, device_type: str) -> None:
         self._passes.planned_device = device_type
 
+    def set_compiled(self, is_compiled: bool) -> None:
+        self._passes.is_compiled = is_compiled
+
     @property
     def _is_planned(self) -> bool:
         return self._passes.planned_device is not None
@@ -219,7 +222,8 @@ class FineTuning:
         # Not generate(), which stops early: with sharded weights, all ranks must make the same calls.
         for _ in range(32):
             inputs = torch.tensor([tokens[-context:]], device=device)
-            logits = model(input_ids=inputs, use_cache=False).logits[0, -1, :known]
+            with self._passes.uncompiled():
+                logits = model(input_ids=inputs, use_cache=False).logits[0, -1, :known]
             # An answer is the likeliest one, so that those before and after training differ by training alone.
             tokens.append(int(logits.argmax()) if prompt else draw(logits))
         if prompt and tokenizer.eos_token_id in tokens[prompt:]:

@@ -36,6 +36,9 @@ class PretrainedTask(Protocol):
     def plan_for(self, device_type: str) -> None:
         """From now on it runs on fake CPU tensors: it reads no weights, and takes the way that it would there."""
 
+    def set_compiled(self, is_compiled: bool) -> None:
+        """Whether the model's blocks are, and so its loss should be."""
+
     def hub_model(self) -> HubModel | None:
         """None for a folder."""
 
@@ -94,6 +97,15 @@ class Task:
         """Before anything is built. A subclass of hf_lm is told too, whatever it overrides."""
         if isinstance(self._task, PretrainedTask):
             self._task.plan_for(device_type)
+
+    def set_compiled(self, is_compiled: bool) -> None:
+        if isinstance(self._task, PretrainedTask):
+            self._task.set_compiled(is_compiled)
+
+    @property
+    def varies_in_shape(self) -> bool:
+        """Whether that is known of its passes beforehand."""
+        return isinstance(self._task, PretrainedTask)
 
     @contextmanager
     def downloading(self, is_first: bool) -> Iterator[None]:

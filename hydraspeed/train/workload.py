@@ -185,8 +185,9 @@ class Workload:
         self.rebuildable, self.as_built = self.world.broadcast_object((self.rebuildable, found))
         blocks = self.task.blocks(model)
         batch_norm.watch(model)
+        self.task.set_compiled(settings.compile)
         if settings.compile:
-            compile_blocks(model, blocks, settings.backward.retain_graph)
+            compile_blocks(model, blocks, settings.backward.retain_graph, self.task.varies_in_shape)
         self._excuse_compiling()  # The task may have compiled its model itself.
         if settings.backward.recompute:
             recompute(model, blocks, settings.backward.recompute_fraction)

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from hydraspeed.engine.model.repeats import differ, excerpt
 from hydraspeed.engine.model.rewind import Rewind
 from hydraspeed.errors import ConfigError
-from hydraspeed.private.torch import donate_buffers
+from hydraspeed.private.torch import donate_buffers, keep_equal_sizes_apart
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -58,13 +58,19 @@ def fraction_for(count: int, blocks: int) -> float:
     return next(each for each in shortened if blocks_in(each, blocks) == count)
 
 
-def compile_blocks(model: nn.Module, blocks: Sequence[nn.Module] | None, retain_graph: bool) -> None:
-    """Block by block: equal blocks share one compilation, and gradients still arrive, and leave, in turn."""
+def compile_blocks(
+    model: nn.Module, blocks: Sequence[nn.Module] | None, retain_graph: bool, any_shape: bool = False
+) -> None:
+    """Block by block: equal blocks share one compilation, and gradients still arrive, and leave, in turn.
+
+    Without `any_shape`, a block is compiled for its first shape, and once more if that ever changes.
+    """
     # An earlier trial's shapes would make this model's dynamic, and use up the allowed recompilations.
     torch.compiler.reset()
     donate_buffers(not retain_graph)  # Or a compiled backward pass could not run twice.
+    keep_equal_sizes_apart()
     for block in _required(model, blocks, "compile"):
-        block.forward = torch.compile(block.forward)
+        block.forward = torch.compile(block.forward, dynamic=any_shape or None)
 
 
 def _required(model: nn.Module, blocks: Sequence[nn.Module] | None, key: str) -> Sequence[nn.Module]:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +65,7 @@ class Passes:
     def __init__(self) -> None:
         # Found in the first pass, since at stage 3 the weights are at hand only inside one.
         self._shortcuts: Shortcuts | None = None
-        self.balances_experts = False
+        self.balances_experts = self.is_compiled = False
         # Under `plan`, the kind of device that the fake tensors stand for.
         self.planned_device: str | None = None
 
@@ -80,7 +81,8 @@ class Passes:
                 outputs.index_select(0, where),
                 model.get_output_embeddings(),
                 targets[where],
-                self._device_type(batch),
+                self.planned_device or batch.inputs.device.type,
+                self.is_compiled,
             )
         return {"lm": total} | router
 
@@ -89,14 +91,18 @@ class Passes:
         assert routing is not None
         return routing.tally()
 
-    def _device_type(self, batch: Batch) -> str:
-        return self.planned_device or batch.inputs.device.type
+    def uncompiled(self) -> AbstractContextManager[object]:
+        """For a few passes of another kind, which would each be compiled anew."""
+        return torch.compiler.set_stance("force_eager") if self.is_compiled else nullcontext()
 
     def _shortcuts_of(self, model: Any, batch: Batch) -> Shortcuts:
         if self._shortcuts is None:
             # Fake tensors have no values, so a shortcut that the architecture allows is taken to be right.
             are_close = _have_one_shape if self.planned_device else _are_close
-            self._shortcuts = _find_shortcuts(model, batch.inputs.device, self.balances_experts, are_close)
+            with self.uncompiled():
+                self._shortcuts = _find_shortcuts(
+                    model, batch.inputs.device, self.balances_experts, are_close
+                )
             if not self._shortcuts.joins:
                 notices().note("Samples are padded, since this architecture may not keep joined ones apart.")
             if not self._shortcuts.slim_head:
