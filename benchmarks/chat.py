@@ -30,7 +30,7 @@ RATES = {"full": 2e-5, "lora": 2e-4}
 OURS = {"full": ["zero.stage=1"], "lora": [f"task.lora.rank={RANK}"]}
 # Each with its mbs, and the ratio that is wanted. The Trainer is quickest at mbs 1 or 2.
 PEERS = {
-    "full": [("Trainer", 1, 1.3), ("Trainer", 2, 1.3), ("Trainer", 4, 1.6), ("SFTTrainer", 1, None)],
+    "full": [("Trainer", 1, 1.5), ("Trainer", 2, 1.5), ("Trainer", 4, 1.6), ("SFTTrainer", 1, None)],
     "lora": [("Trainer", 1, 1.3), ("Trainer", 2, 1.3), ("SFTTrainer", 1, None)],
 }
 

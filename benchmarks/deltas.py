@@ -31,9 +31,8 @@ def main() -> None:
                 run.step()
                 sent.append(2 * (kernel_bytes() - before) / count)
             harness.report(f"{rate:g}", sent, at_most=most if wire == "bf16" else None)
-            harness.report(
-                "  in the worst step, since Adam's first ones move each weight by the whole rate", [max(sent)]
-            )
+            harness.report("  the mean of the first 5 steps", [sum(sent[:5]) / 5])
+            harness.report("  the worst step", [max(sent)])
             run.engine.close()
 
 
