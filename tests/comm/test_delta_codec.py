@@ -75,3 +75,24 @@ def test_the_checksum_sees_any_bit_and_rows_that_have_moved(place, bit, rows):
     flipped = weights.clone()
     flipped.view(torch.int16)[place] ^= torch.tensor(1 << bit).to(torch.int16)
     assert len({int(codec.checksum(each)) for each in (weights, flipped, weights.roll(256 * rows))}) == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("spread", [0.3, 3, 100])
+def test_a_gpu_makes_the_same_messages_without_waiting_for_it(spread):
+    deltas = (torch.randn(1 << 16, generator=torch.Generator().manual_seed(0)) ** 3 * spread).to(torch.int16)
+    levels, on_gpu = codec.choose_format(len(deltas), codec.count_escapes(deltas).tolist()), deltas.cuda()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = [codec.count_escapes(on_gpu), codec.checksum(on_gpu), message := codec.encode(on_gpu, levels)]
+        found.append(codec.decode(message.repeat(2, 1), levels))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    expected = [
+        codec.count_escapes(deltas),
+        codec.checksum(deltas),
+        codec.encode(deltas, levels),
+        deltas.repeat(2),
+    ]
+    torch.testing.assert_close(found, expected, check_device=False)
