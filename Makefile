@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Or each of the tests' many processes would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-full lint bench gpu-check
+.PHONY: run test test-slow test-full lint bench gpu-kit gpu-check
 
 run: .venv/.ready
 	$(BIN)/python -m hydraspeed train comm=fp16 $(ARGS)
@@ -27,6 +27,10 @@ lint: .venv/.ready
 
 bench: .venv-bench/.ready
 	PATH="$(CURDIR)/.venv-bench/bin:$$PATH" python -m benchmarks $(ARGS)
+
+# Wheels for a GPU machine without a network.
+gpu-kit: .venv/.ready
+	$(BIN)/python -m benchmarks.gpu_check.kit $(ARGS)
 
 # No venv: a GPU machine has its own build of torch, and may have no network.
 gpu-check:

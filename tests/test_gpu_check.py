@@ -7,11 +7,12 @@ import sys
 
 import pytest
 
-from tests.commands import ROOT, Process
+from tests.commands import ROOT, Process, wait_for
 
 pytestmark = pytest.mark.slow
 
 MODES = [f"stage {stage}" for stage in (0, 1, 2, 3)] + [f"stage {stage} + offload" for stage in (1, 2, 3)]
+CONTENDERS = ("Trainer", "hydraspeed", "hydraspeed compiled", "bare compiled loop")
 TWO, ONE = "gloo x2 cpu", "gloo x1 cpu"
 
 # Python imports `sitecustomize` as it starts, which puts these faults into every rank.
@@ -78,6 +79,7 @@ def table(outcome):
 
 
 @pytest.mark.full
+@pytest.mark.timeout(1500)
 def test_the_rehearsal_passes_with_every_row(tmp_path):
     rows = table(gpu_check(tmp_path, *REHEARSAL).ok())
     timed = ("stage 0", "stage 2", "stage 2 + offload", "stage 3")
@@ -85,8 +87,10 @@ def test_the_rehearsal_passes_with_every_row(tmp_path):
         ["CUDA tests", "per test", "SKIP"],
         *([f"oracle, {mode}", backend, "PASS"] for backend in (TWO, ONE) for mode in MODES),
         ["resume", TWO, "PASS"],
+        *([f"verify, {name}", TWO, "PASS"] for name in ("Muon", "compile", "half weights")),
         ["sweep", TWO, "PASS"],
         *([f"step time, {kind}, {mode}", TWO, "PASS"] for kind in ("fp32", "bf16") for mode in timed),
+        *([f"Llama on {data}, {each}", ONE, "PASS"] for data in ("chats", "texts") for each in CONTENDERS),
     ]
     assert all(detail.startswith("12 cases") for name, _, _, detail in rows if name.startswith("oracle"))
 
@@ -122,6 +126,18 @@ def test_a_part_that_hangs_is_ended_with_its_ranks(tmp_path):
     assert table(outcome) == [["sweep", TWO, "FAIL", "the part timed out after 15 s"]]
 
 
+@pytest.mark.full
+def test_rows_outlast_a_command_that_is_killed(tmp_path):
+    words = ("-m", "benchmarks.gpu_check", *REHEARSAL, "oracle", "--out", tmp_path)
+    with Process(*words, program=(sys.executable,), cwd=ROOT) as process:
+        wait_for(lambda: any("PASS" in path.read_text() for path in tmp_path.glob("*/results.txt")), 200)
+        for each in process.offspring():
+            each.kill()
+        output = process.finish().output
+    [kept] = (path.read_text().splitlines()[1:] for path in tmp_path.glob("*/results.txt"))
+    assert 0 < len(kept) < 2 * len(MODES) and kept[0].startswith("PASS oracle, stage 0") and kept[0] in output
+
+
 def test_the_gpu_tests_can_be_collected_with_only_what_it_asks_for(tmp_path):
     assert table(gpu_check(tmp_path, *REHEARSAL, "tests").ok())[0][:3] == ["CUDA tests", "per test", "SKIP"]
 
@@ -135,10 +151,10 @@ def test_without_a_gpu_it_says_so_and_starts_nothing(tmp_path):
 
 def test_missing_dependencies_are_named_in_one_line(tmp_path):
     # Without its site-packages, this Python has none of them.
-    outcome = gpu_check(tmp_path, "--cpu", python=(sys.executable, "-S", "-E"))
+    outcome = gpu_check(tmp_path, "--cpu", python=(sys.executable, "-S", "-E"), GPU_KIT=str(tmp_path))
     [line] = [line for line in outcome.output.splitlines() if not line.startswith("make")]
     assert outcome.status != 0
-    assert all(name in line for name in ("hydra-core", "torch", "pytest-timeout"))
+    assert all(name in line for name in ("hydra-core", "torch", "pytest-timeout", "make gpu-kit"))
 
 
 def test_an_unknown_part_is_refused(tmp_path):

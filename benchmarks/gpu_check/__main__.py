@@ -6,11 +6,20 @@ if sys.version_info < (3, 11):  # noqa: UP036 (it runs on whichever Python make 
     sys.exit(f"gpu-check needs Python 3.11 or later, and {sys.executable} is older. Set PYTHON=...")
 
 from benchmarks.gpu_check.arguments import parse
-from benchmarks.gpu_check.dependencies import missing
+from benchmarks.gpu_check.dependencies import missing, unpack_kit
 
 arguments = parse()
-if names := missing(with_tests="tests" in arguments.parts):
-    sys.exit(f"gpu-check needs {', '.join(names)}, which {sys.executable} lacks. PYTHON=... picks another.")
+needs = {
+    "with_tests": "tests" in arguments.parts,
+    "with_hf": any("llama" in each for each in arguments.parts),
+}
+if missing(**needs):
+    unpack_kit()
+if names := missing(**needs):
+    sys.exit(
+        f"gpu-check needs {', '.join(names)}, which {sys.executable} lacks. PYTHON=... picks another, and "
+        "make gpu-kit, on a machine with a network, builds wheels to bring along."
+    )
 
 from benchmarks.gpu_check.main import main  # noqa: E402
 

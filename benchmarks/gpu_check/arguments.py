@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PARTS = ("tests", "oracle", "resume", "sweep", "step-time")
+PARTS = ("tests", "oracle", "resume", "verify", "sweep", "step-time", "llama-chats", "llama-texts")
 
 
 def parse() -> Namespace:

@@ -10,22 +10,25 @@ import traceback
 from argparse import Namespace
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-from benchmarks.gpu_check import cuda_tests, ranks, resume, sweep
+from benchmarks.gpu_check import cuda_tests, ranks, resume, sweep, verify
 from benchmarks.gpu_check.machine import Machine, probe
 from benchmarks.gpu_check.processes import Runner, interrupted
-from benchmarks.gpu_check.table import Failure, Row, print_log_tails, print_table
+from benchmarks.gpu_check.table import Failure, Results, Row, print_log_tails, print_table
 
 Part = Callable[[Machine, Runner], list[Row]]
 
-# The time limits add up to 7.5 minutes. A phase's parts run side by side: the sweep needs all of the GPUs'
-# memory, and the timing all of their time.
-_PROBE_TIMEOUT_S = 60
-_PHASES: list[tuple[float, dict[str, Part]]] = [
-    (200, {"tests": cuda_tests.check, "oracle": ranks.check_oracle, "resume": resume.check}),
-    (80, {"sweep": sweep.check}),
-    (110, {"step-time": ranks.check_step_time}),
+# With the probe, no part takes 10 minutes. A phase's parts run side by side: the later ones need all of the GPUs'
+# memory, or all of their time.
+_PROBE_TIMEOUT_S, _PART_TIMEOUT_S = 60, 500
+_PHASES: list[dict[str, Part]] = [
+    {"tests": cuda_tests.check, "oracle": ranks.check_oracle, "resume": resume.check, "verify": verify.check},
+    {"sweep": sweep.check},
+    {"step-time": ranks.check_step_time},
+    {"llama-chats": partial(ranks.check_llama, "chats")},
+    {"llama-texts": partial(ranks.check_llama, "texts")},
 ]
 
 
@@ -44,10 +47,12 @@ def main(arguments: Namespace) -> int:
     print(f"{machine}\nLogs are in {folder}", flush=True)
 
     rows: list[Row] = []
-    for timeout_s, parts in _PHASES:
+    results, timeout_s = Results(folder / "results.txt"), arguments.timeout or _PART_TIMEOUT_S
+    (folder / "results.txt").write_text(f"{machine}\n", "utf-8")
+    for parts in _PHASES:
         with ThreadPoolExecutor(len(parts)) as pool:
             running = [
-                pool.submit(_run, name, part, machine, Runner(folder / name, arguments.timeout or timeout_s))
+                pool.submit(_run, name, part, machine, Runner(folder / name, timeout_s, results.add))
                 for name, part in parts.items()
                 if name in arguments.parts
             ]
@@ -95,6 +100,7 @@ def _run(name: str, part: Part, machine: Machine, runner: Runner) -> list[Row]:
         log = runner.folder / "error.log"
         log.write_text(traceback.format_exc(), "utf-8")
         rows = [Row(name, str(machine.group), "FAIL", repr(error), log)]
+    rows = list(map(runner.report, rows))
     verdict = "FAILED" if any(row.status == "FAIL" for row in rows) else "done"
     # One write, since other parts may end at the same moment.
     print(f"{name}: {verdict} after {time.monotonic() - began:.0f} s\n", end="", flush=True)

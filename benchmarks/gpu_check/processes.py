@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.gpu_check.arguments import ROOT
-from benchmarks.gpu_check.table import Failure
+from benchmarks.gpu_check.table import Failure, Row
 
 interrupted = threading.Event()
 
@@ -33,9 +33,16 @@ class Runner:
 
     folder: Path
     timeout_s: float
+    # Keeps a row at once, so that it outlasts a command that is cut off, and returns it.
+    report: Callable[[Row], Row] = lambda row: row
     _began: float = field(default_factory=time.monotonic)
 
-    def run(self, *commands: Command, allowed: Sequence[int] = (0,)) -> None:
+    def run(
+        self,
+        *commands: Command,
+        allowed: Sequence[int] = (0,),
+        meanwhile: Callable[[], object] = lambda: None,
+    ) -> None:
         """Run the commands side by side. The first to end with another status ends the rest."""
         started: dict[subprocess.Popen[bytes], Command] = {}
         # Ranks have sessions of their own and may outlive their parents, so they are noted as they appear.
@@ -56,6 +63,7 @@ class Runner:
                     return
                 self._require_time(commands[statuses.index(None)].log)
                 family |= _descendants(list(started))
+                meanwhile()
                 time.sleep(0.2)
         finally:
             _kill(family | _descendants(list(started)))

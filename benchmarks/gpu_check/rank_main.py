@@ -15,19 +15,17 @@ import torch.distributed as dist
 
 from benchmarks.gpu_check.machine import Group
 
-# A row that takes longer has hung. The rank then prints every thread's stack and exits.
-_ROW_TIMEOUT_S = 70
-
 
 def main(folder: Path) -> None:
-    group, module, cases = json.loads((folder / "job.json").read_text())
+    group, module, cases, row_timeout_s = json.loads((folder / "job.json").read_text())
     compute_row = import_module(f"benchmarks.gpu_check.{module}").row
     device = _join(Group(**group), folder)
     results = folder / "results.jsonl"
     if dist.get_rank() == 0:
         results.touch()
     for name, arguments in cases:
-        faulthandler.dump_traceback_later(_ROW_TIMEOUT_S, exit=True)
+        # A row that takes longer has hung. The rank then prints every thread's stack and exits.
+        faulthandler.dump_traceback_later(row_timeout_s, exit=True)
         print(name)
         result = compute_row(device, **arguments)
         # The row's engines must not hold memory during the next.

@@ -4,6 +4,7 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,20 @@ def check_step_time(machine: Machine, runner: Runner) -> list[Row]:
     return _rows(runner, machine.group, "step_time", cases, threads)
 
 
-def _rows(runner: Runner, group: Group, module: str, cases: Cases, threads: int) -> list[Row]:
+def check_llama(data: str, machine: Machine, runner: Runner) -> list[Row]:
+    if machine.gpus and machine.free_bytes < 60e9:
+        return [Row(f"Llama on {data}", str(machine.group), "SKIP", "the Trainer needs a GPU with 60 GB")]
+    cases = {
+        f"Llama on {data}, {contender}": {"data": data, "contender": contender, "folder": str(runner.folder)}
+        for contender in ("Trainer", "hydraspeed", "hydraspeed compiled", "bare compiled loop")
+    }
+    group, threads = replace(machine.group, ranks=1), len(os.sched_getaffinity(0))
+    return _rows(runner, group, "llama", cases, threads, row_timeout_s=240)
+
+
+def _rows(
+    runner: Runner, group: Group, module: str, cases: Cases, threads: int, row_timeout_s: float = 70
+) -> list[Row]:
     """One launch serves all rows. A row that takes the ranks down fails, and new ranks serve the rest."""
     rows: list[Row] = []
     for launch in count(1):
@@ -52,22 +66,30 @@ def _rows(runner: Runner, group: Group, module: str, cases: Cases, threads: int)
             break
         folder = runner.folder / f"{group.backend}-x{group.ranks}-launch-{launch}"
         folder.mkdir()
-        (folder / "job.json").write_text(json.dumps([asdict(group), module, remaining]))
+        (folder / "job.json").write_text(json.dumps([asdict(group), module, remaining, row_timeout_s]))
         commands = [_rank(folder, rank, group.ranks, threads) for rank in range(group.ranks)]
         failure = Failure("the ranks ended without a result", commands[0].log)
+        answers = partial(_answers, runner, group, [name for name, _ in remaining], folder)
         try:
-            runner.run(*commands)
+            runner.run(*commands, meanwhile=answers)
         except Failure as error:
             failure = error
-        results = folder / "results.jsonl"
-        lines = results.read_text().splitlines() if results.exists() else []
-        for (name, _), (passed, detail) in zip(remaining, map(json.loads, lines), strict=False):
-            rows.append(Row(name, str(group), "PASS" if passed else "FAIL", detail, commands[0].log))
-        unanswered = remaining[len(lines) :]
+        rows += (answered := answers())
+        unanswered = remaining[len(answered) :]
         # Rank 0 makes the file once the ranks have met. If they cannot, another launch would fare no better.
-        for name, _ in unanswered[:1] if results.exists() else unanswered:
-            rows.append(Row(name, str(group), "FAIL", str(failure), failure.log))
+        for name, _ in unanswered[:1] if (folder / "results.jsonl").exists() else unanswered:
+            rows.append(runner.report(Row(name, str(group), "FAIL", str(failure), failure.log)))
     return rows
+
+
+def _answers(runner: Runner, group: Group, names: list[str], folder: Path) -> list[Row]:
+    results = folder / "results.jsonl"
+    # Without a line that is still being written.
+    lines = results.read_text().split("\n")[:-1] if results.exists() else []
+    return [
+        runner.report(Row(name, str(group), "PASS" if passed else "FAIL", detail, folder / "rank-0.log"))
+        for name, (passed, detail) in zip(names, map(json.loads, lines), strict=False)
+    ]
 
 
 def _rank(folder: Path, rank: int, size: int, threads: int) -> Command:

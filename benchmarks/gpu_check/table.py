@@ -1,5 +1,6 @@
 """The rows that the parts return, and how they are printed."""
 
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -22,6 +23,22 @@ class Failure(Exception):
     def __init__(self, detail: str, log: Path | None = None) -> None:
         super().__init__(detail)
         self.log = log
+
+
+class Results:
+    """Prints each row as it comes, and adds it to a file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._seen, self._lock = path, set[Row](), threading.Lock()
+
+    def add(self, row: Row) -> Row:
+        with self._lock:
+            if row not in self._seen:
+                self._seen.add(row)
+                print(line := f"{row.status} {row.name} ({row.backend}): {row.detail}", flush=True)
+                with self._path.open("a", encoding="utf-8") as file:
+                    print(line, file=file)
+        return row
 
 
 def print_log_tails(rows: list[Row]) -> None:
