@@ -185,7 +185,7 @@ class Cuda(Accelerator):
         return torch.random.fork_rng([self.device])
 
     def has_bf16(self) -> bool:
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
 
     def settle_tf32(self) -> bool:
         # By default only cuDNN may, so the switch for matrix products is the one that says what the user wants.

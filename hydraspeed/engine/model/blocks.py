@@ -55,7 +55,7 @@ def blocks_in(fraction: float, blocks: int) -> int:
 def fraction_for(count: int, blocks: int) -> float:
     """One that stands for that many, in few digits."""
     shortened = (count * 10**digits // blocks / 10**digits for digits in itertools.count(2))
-    return next(each for each in shortened if blocks_in(each, blocks) == count)
+    return next(float(each) for each in shortened if blocks_in(each, blocks) == count)
 
 
 def compile_blocks(

@@ -143,10 +143,11 @@ def _with_dropout(
         return _taken(Flash(row.samples, scale, window).forward(query, key, value, rate)[0], row.first)
     wide = (query, with_heads_of(query, key), with_heads_of(query, value))
     outputs = []
-    for own in zip(*(each.transpose(0, 1)[None].split(row.samples.lengths, 2) for each in wide), strict=True):
-        mask = window_mask(own[0], window)
+    samples = (each.transpose(0, 1)[None].split(row.samples.lengths, 2) for each in wide)
+    for query, key, value in zip(*samples, strict=True):
+        mask = window_mask(query, window)
         output = functional.scaled_dot_product_attention(
-            *own, mask, rate, is_causal=mask is None, scale=scale
+            query, key, value, mask, rate, mask is None, scale=scale
         )
         outputs.append(output[0].transpose(0, 1))
     return _taken(torch.cat(outputs), row.first)
