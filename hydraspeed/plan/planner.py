@@ -170,7 +170,10 @@ def _answer(question: Question, folder: Path) -> Answer:
     gc.freeze()
     # Forks, which inherit the imports and the data sets. This process has run no thread and no GPU.
     processes = min(_MOST_PROCESSES, len(question.variants), os.cpu_count() or 1)
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
+    # torch makes a fork's thread pool anew at its next use, and aborts if autograd's threads race to do so.
+    with ProcessPoolExecutor(
+        processes, multiprocessing.get_context("fork"), torch.set_num_threads, (1,)
+    ) as pool:
         # The highest stages take longest, so they go first.
         forecasts = list(pool.map(_forecast, question.variants[::-1]))[::-1]
         # Each variant without recomputation is then followed by the same with it.
