@@ -109,12 +109,12 @@ class ForkServer:
 
     def _spawn(self, theirs: Connection, modules: Sequence[str]) -> int:
         os.set_inheritable(theirs.fileno(), True)
+        # It starts its session itself: conda's Python has no `setsid` here.
         return os.posix_spawn(
             sys.executable,
             [sys.executable, "-m", __name__, str(theirs.fileno()), str(os.getpid()), *modules],
             self._started_with,
             file_actions=[(os.POSIX_SPAWN_DUP2, self._output.fileno(), stream) for stream in (1, 2)],
-            setsid=True,
         )
 
 
