@@ -51,7 +51,7 @@ def check_llama(data: str, machine: Machine, runner: Runner) -> list[Row]:
         f"Llama on {data}, {contender}": {"data": data, "contender": contender, "folder": str(runner.folder)}
         for contender in ("Trainer", "hydraspeed", "hydraspeed compiled", "bare compiled loop")
     }
-    group, threads = replace(machine.group, ranks=1), len(os.sched_getaffinity(0))
+    group, threads = replace(machine.group, ranks=1), len(os.sched_getaffinity(0)) if machine.gpus else 1
     return _rows(runner, group, "llama", cases, threads, row_timeout_s=240)
 
 
