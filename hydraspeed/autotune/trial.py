@@ -29,6 +29,7 @@ from hydraspeed.launch.rank import Rank
 from hydraspeed.launch.run_job import outcome_for
 from hydraspeed.tasks.run import Run
 from hydraspeed.tracking import memory
+from hydraspeed.train.defaults import with_suited_rate
 from hydraspeed.train.evaluate import Evaluation
 from hydraspeed.train.progress import Progress
 from hydraspeed.train.split_check import SplitCheck
@@ -82,15 +83,32 @@ class Trial:
         try:
             with _allocation_guard(self._world.device, self._limit_mb, self._world.local_size):
                 self._together(lambda: self._workload.model)
-                engine = self._workload.build_engine(self._settings)
-                try:
+                with self._engine() as engine:
                     return self._rehearse(engine) if rehearse else self._measure(engine)
-                finally:
-                    engine.close()
         except _Failed as failed:
             return failed.result
         except TrainingError as error:  # The engine raises these on all ranks at once.
             return Result("failed", str(error))
+
+    @contextmanager
+    def _engine(self) -> Iterator[Engine]:
+        """It leaves the weights as they were, since a task may hold its model and give it again."""
+        workload, settings, before = self._workload, self._settings, {}
+        engine = workload.build_engine(with_suited_rate(settings, workload))
+        try:
+            assert engine.optimizer is not None
+            if not settings.zero.delta_gather:
+                # The update costs the same at any rate, but deltas do not.
+                for group in engine.optimizer.param_groups:
+                    group["lr"] = 0.0
+            elif settings.given_task or not workload.task.is_explicit_at(settings.zero.stage):
+                trained = (entry.parameter for entry in engine.table if entry.parameter.requires_grad)
+                before = {each: each.detach().to("cpu", copy=True) for each in trained}
+            yield engine
+        finally:
+            engine.close()
+            for parameter, values in before.items():
+                parameter.detach().copy_(values)
 
     def _measure(self, engine: Engine) -> Result:
         stepper, error = self._warm_up(engine)
@@ -126,10 +144,6 @@ class Trial:
     def _warm_up(self, engine: Engine) -> tuple[Stepper, float]:
         """Steps until the optimizer has state, and once more. Returns the wire's error on a real gradient."""
         assert engine.optimizer is not None
-        # The update costs the same, and every step sees the weights that the first saw. But deltas would vanish.
-        if not engine.settings.delta_gather:
-            for group in engine.optimizer.param_groups:
-                group["lr"] = 0.0
         # What a task does to it in a trial is dropped.
         self._workload.task.run = Run(steps=self._data.run_length.steps)
         stepper = Stepper(self._workload.task, engine, self._world, self._settings, self._note_failure)

@@ -90,6 +90,12 @@ def settled(settings: Settings, workload: "Workload", steps: int, rank: "Rank") 
     return settings if suited_settings is settings else stored(suited_settings, rank)
 
 
+def with_suited_rate(settings: Settings, workload: "Workload") -> Settings:
+    """As a new run would have it."""
+    rate = _rate_for(workload) if "optim.lr" in settings.left_out else None
+    return settings if rate is None else settings.with_values({"optim.lr": rate})
+
+
 def stored(settings: Settings, rank: "Rank") -> Settings:
     if rank.world.rank == 0:
         folders.amend(Path(settings.output_dir), folders.experiment_of(settings, rank.world.size), settings)

@@ -1,7 +1,8 @@
 """zero.delta_gather changes no bit."""
 
 import warnings
-from functools import partial
+from functools import cached_property, partial
+from unittest import mock
 
 import pytest
 import torch
@@ -9,11 +10,13 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks.wire_bytes import kernel_bytes
+from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import ConfigError
 from tests.accelerator import counting
 from tests.commands import TOY, here, metrics, on, weights
 from tests.engine.optimizers import Lamb
 from tests.engine.oracle import build, inputs, zero_config
+from tests.experiments import Classifier, command
 
 HALF = ["precision=bf16", "half_weights=true"]
 
@@ -142,6 +145,29 @@ def test_a_run_with_an_average_may_turn_it_on_as_it_resumes(ranks, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "deltas"), weights(tmp_path / "whole"), rtol=0, atol=0)
     whole, deltas = (metrics(tmp_path / name)[-1] for name in ("whole", "deltas"))
     assert deltas["val/loss"] == whole["val/loss"] and deltas["comm/bytes"] < 0.8 * whole["comm/bytes"]
+
+
+class HoldsItsModel(Classifier):
+    @cached_property
+    def model(self):
+        return super().build_model().bfloat16().float()
+
+    def build_model(self):
+        return self.model
+
+
+@pytest.mark.slow
+def test_trials_move_the_weights_and_put_them_back(ranks, tmp_path):
+    def rates_of_the_steps(words):
+        with mock.patch.object(Engine, "step", autospec=True, side_effect=Engine.step) as steps:
+            here(*words).ok()
+        return {call.args[0].optimizer.param_groups[0]["lr"] for call in steps.call_args_list}
+
+    words = [*HALF, "zero.stage=1", "zero.delta_gather=true", "batch.size=2", "trainer.steps=2"]
+    for mbs in ("1", "auto"):
+        own = command(HoldsItsModel, tmp_path / mbs, *words, f"batch.mbs={mbs}")
+        assert 0 not in ranks(2).run(rates_of_the_steps, own)[0]
+    torch.testing.assert_close(weights(tmp_path / "auto"), weights(tmp_path / "1"), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("words", [["zero.stage=1"], HALF, [*HALF, "zero.stage=3"]])
