@@ -26,9 +26,12 @@ def planned_mb(
 ) -> list[float]:
     """For each candidate in turn, or 0 where the plan cannot say. One rank calls this."""
     world, on_gpu = rank.world, rank.world.device.type == "cuda"
-    smallest = (sizes.candidates[0] for sizes in space.variant_sizes)
+    refused = space.refusals(has_bf16 := world.accelerator.has_bf16())
+    smallest = (
+        sizes.candidates[0] for number, sizes in enumerate(space.variant_sizes) if number not in refused
+    )
     variants = {
-        each.variant: settings.on_devices(world.accelerator.has_bf16())
+        each.variant: settings.on_devices(has_bf16)
         for each in smallest
         if workload.serves(settings := space.settings(each))
         # For these the plan errs high.

@@ -9,6 +9,7 @@ from hydraspeed.autotune.search import VariantSizes
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.command import key_of
 from hydraspeed.config.schema import AutotuneSettings, Settings
+from hydraspeed.config.support import UnsupportedError
 from hydraspeed.errors import ConfigError
 
 _SIZES = ("batch.size", "batch.mbs", "batch.gas")
@@ -57,6 +58,16 @@ class Space:
             ),
             None,
         )
+
+    def refusals(self, have_bf16: bool) -> dict[int, UnsupportedError]:
+        """By variant: those that only the devices rule out."""
+        found = {}
+        for number, variant in enumerate(self.variants):
+            try:
+                variant.settings.on_devices(have_bf16)
+            except UnsupportedError as refusal:
+                found[number] = refusal
+        return found
 
     def plan(self, candidate: Candidate) -> BatchPlan:
         group = self.variants[candidate.variant].settings.batch.group_size

@@ -36,6 +36,11 @@ class Tuner:
     def run(self) -> Candidate | None:
         settings = self._space.rules
         rules = Rules(settings.search == "grid", self.limit_mb, settings.max_trials, settings.plateau)
+        refusals = self._space.refusals(self._rank.world.have_bf16())
+        if len(refusals) == len(self._space.variants):
+            raise refusals[0]
+        for number, refusal in refusals.items():
+            self.evidence.skip(self._space.variant_sizes[number].candidates, str(refusal))
         plan = self._plan()
         # Each trial begins with a collection, which would otherwise walk all that the imports have made.
         gc.collect()

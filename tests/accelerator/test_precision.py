@@ -73,6 +73,13 @@ def test_deltas_are_refused_where_it_means_fp32(ranks, tmp_path):
     assert outcome.status != 0 and "precision=auto means fp32" in outcome.output
 
 
+def test_the_full_sweep_skips_deltas_where_it_means_fp32(ranks, tmp_path):
+    words = ["autotune=full", "zero.stage=1", "backward.recompute=false", "batch.size=2"]
+    on(ranks(2), *AUTO, *words, f"output_dir={tmp_path}").ok()
+    plain, deltas = map(json.loads, (tmp_path / "trials.jsonl").read_text().splitlines())
+    assert (plain["status"], deltas["status"]) == ("ok", "skipped") and "means fp32" in deltas["reason"]
+
+
 def test_plan_goes_by_the_type_of_gpu():
     def bytes_sent(*words):
         output = here("plan", "--json", *TOY, "launch=slurm", *words).ok().output
