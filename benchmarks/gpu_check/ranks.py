@@ -95,6 +95,8 @@ def _answers(runner: Runner, group: Group, names: list[str], folder: Path) -> li
 def _rank(folder: Path, rank: int, size: int, threads: int) -> Command:
     variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     variables["OMP_NUM_THREADS"] = threads
+    if size == 1:  # The Trainer would spread over all that it sees.
+        variables["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     return Command(
         ["-m", "benchmarks.gpu_check.rank_main", folder],
         folder / f"rank-{rank}.log",
