@@ -16,6 +16,7 @@ from hydraspeed.private.transformers import attention_of, set_attention
 from hydraspeed.tasks.hf.chat import token_ids
 from hydraspeed.tasks.hf.head import cross_entropy_sum
 from hydraspeed.tasks.hf.long_rope import long_tokens, scaled_apart
+from hydraspeed.tasks.hf.ragged import NoKernelError
 from hydraspeed.tasks.hf.router import Routing, require_known_loss, top_k_of
 from hydraspeed.tasks.hf.varlen_attention import NAME, Row, joining
 from hydraspeed.tasks.lm import PADDING
@@ -239,9 +240,11 @@ def _keeps_samples_apart(model: Any, tokens: Tensor, are_close: Comparison) -> b
             for other, shared in ((0, 0), (1, 0), (1, 1))
         )
         first, second, sharing = (_values(each)[:, -3:] for each in outputs)
-    except TrainingError:
+    except (TrainingError, torch.OutOfMemoryError):
         raise
-    except Exception:  # The model takes its mask for a tensor, say.
+    except Exception as error:  # The model takes its mask for a tensor, say.
+        if isinstance(error, NoKernelError):
+            notices().note(str(error))
         first = second = sharing = alone.new_empty(0)
     rounding = 8 * torch.finfo(alone.dtype).eps
     # Another neighbour must change nothing at all, short of the order in which experts add up.

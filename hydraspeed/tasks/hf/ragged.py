@@ -13,9 +13,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from hydraspeed.private.attention import Efficient, Flash, Kernel, Samples, window_mask, with_heads_of
+from hydraspeed.tasks.notices import notices
 
 # The kernels want a head's size to be a multiple of this.
 _ALIGNMENT = 8
+
+
+class NoKernelError(NotImplementedError):
+    pass
 
 
 def attend(
@@ -186,10 +191,11 @@ def _checked_kernel(
             if all((own - right).norm() <= tolerance * right.norm() for own, right in pairs):
                 return kind
             faults.append(f"{kind.__name__} gives other results than the CPU")
+            notices().note(f"The attention kernel {faults[-1]} does, and is not used.")
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             faults.append(f"{kind.__name__} says: {error}")
-    raise NotImplementedError(
+    raise NoKernelError(
         f"This GPU has no ragged attention for heads of {size} in {dtype}. {'. '.join(faults)}"
     )
