@@ -72,8 +72,8 @@ def _fp32_hint(engine: "Engine") -> str | None:
     if not accelerator.has_bf16():
         return "fp32 leaves the GPU's tensor cores idle: precision=fp16 is often several times as fast"
     return (
-        f"in fp32, matrix products take up to {2 if engine.uses_tf32 else 15} times as long on this GPU, and "
-        "activations twice the memory: precision=auto would take bf16"
+        f"fp32 takes up to {2 if engine.uses_tf32 else 15} times as long for matrix products on this GPU, and twice "
+        "the memory for activations. Try precision=bf16 half_weights=true, which a new run's precision=auto chooses"
     )
 
 
