@@ -204,3 +204,21 @@ def test_the_fake_group():
     script = f"import torch, {private.__name__} as p; g = p.{private.start_fake_group.__name__}(64); "
     script += "torch.distributed.all_reduce(torch.ones(1)); print(g.size())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "64\n"
+
+
+def test_sizes_that_are_marked_or_happen_to_be_equal_are_compiled_once():
+    def graphs_for(shapes, prepare=lambda tensor: None, **options):
+        graphs = []
+        torch.compiler.reset()
+        double = torch.compile(
+            lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph, **options
+        )
+        for shape in shapes:
+            prepare(tensor := torch.ones(shape))
+            double(tensor)
+        return len(graphs)
+
+    assert graphs_for([4, 5]) == 2
+    assert graphs_for([4, 5], lambda tensor: private.mark_dynamic(tensor, 0)) == 1
+    private.keep_equal_sizes_apart()
+    assert graphs_for([(4, 4), (4, 5)], dynamic=True) == 1

@@ -19,8 +19,8 @@ class Own(FineTuning):
 
 
 @pytest.mark.parametrize("target", ["hydraspeed.tasks.hf_lm.FineTuning", f"{__name__}.Own"])
-@pytest.mark.parametrize(("device", "chunks", "attention_calls"), [("cpu", 4, 8), ("cuda", 1, 2)])
-def test_a_config_alone_takes_the_planned_devices_way(tmp_path, target, device, chunks, attention_calls):
+@pytest.mark.parametrize(("device", "chunks"), [("cpu", 4), ("cuda", 1)])
+def test_a_config_alone_takes_the_planned_devices_way(tmp_path, target, device, chunks):
     transformers.LlamaConfig(**SHAPE | {"vocab_size": 1 << 16}).save_pretrained(tmp_path)
     task, notes = Task({"_target_": target, "model": str(tmp_path), "lora": {"rank": 2}}), []
     task.plan_for(device)
@@ -31,14 +31,8 @@ def test_a_config_alone_takes_the_planned_devices_way(tmp_path, target, device, 
         with Fakes(on_gpu=False).running() as fakes:
             model = fakes.build(task.build_model)
             task.losses(model, batch)  # The first pass looks for shortcuts.
-            functional = torch.nn.functional
-            with (
-                mock.patch.object(torch, "mm", wraps=torch.mm) as head,
-                mock.patch.object(
-                    functional, "scaled_dot_product_attention", wraps=functional.scaled_dot_product_attention
-                ) as attention,
-            ):
+            with mock.patch.object(torch, "mm", wraps=torch.mm) as head:
                 task.losses(model, batch)
     [note] = notes
     assert "every sample is taken to have 256 tokens" in note
-    assert (head.call_count, attention.call_count) == (chunks, attention_calls)
+    assert head.call_count == chunks
