@@ -9,6 +9,7 @@ here, without hydraspeed, so equal losses also check which tokens we train on.
 import importlib.util
 import json
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -25,7 +26,9 @@ from benchmarks.steps import Steps
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS = Path(os.environ.get("CHATS", harness.ROOT.parent / "shared" / "data" / "chats.jsonl")).absolute()
-BATCH, STEPS, RANK = 16, 4, 8
+BATCH, STEPS, RANK = 16, 6, 8
+# A process's heap still grows in its second step, beside the optimizer's new state.
+UNTIMED = 2
 RATES = {"full": 2e-5, "lora": 2e-4}
 OURS = {"full": ["zero.stage=1"], "lora": [f"task.lora.rank={RANK}"]}
 # Each with its mbs, and the ratio that is wanted. The Trainer is quickest at mbs 1 or 2.
@@ -120,8 +123,8 @@ def race(case: str, name: str, mbs: int, wanted: float | None) -> None:
         peer.remove_callback(transformers.PrinterCallback)
         peer.train()
     logged = [line["loss"] for line in peer.state.log_history if "loss" in line]
-    label = f"{name}, mbs {mbs}: {sum(theirs[1:]) / (STEPS - 1):.1f} s against our {sum(own[1:]) / (STEPS - 1):.1f} s"
-    harness.report(label, [sum(theirs[1:]) / sum(own[1:])], at_least=wanted)
+    its, mine = (statistics.mean(each[UNTIMED:]) for each in (theirs, own))
+    harness.report(f"{name}, mbs {mbs}: {its:.1f} s against our {mine:.1f} s", [its / mine], at_least=wanted)
     harness.report(
         "  the largest difference in a step's loss",
         [max(abs(a - b) for a, b in zip(logged, losses, strict=True))],
