@@ -15,7 +15,7 @@ from tests.commands import TOY, here, on, summary, weights
 from tests.plan.test_plan import plan
 
 # The weights are small beside what a block keeps of a sample.
-DEEP = ["task.width=32", "task.layers=8", "task.context=1024", "batch.size=2", "launch.ranks_per_node=2"]
+DEEP = ["task.width=32", "task.layers=8", "task.context=2048", "batch.size=2", "launch.ranks_per_node=2"]
 
 
 @given(st.integers(1, 500).flatmap(lambda blocks: st.tuples(st.integers(0, blocks), st.just(blocks))))
@@ -62,10 +62,13 @@ def test_plan_finds_the_least_that_fits(ranks, tmp_path):
     [allowance] = re.findall(r"allowance is ([\d,]+) MB", plan(*DEEP, "--memory-gb=9")["notes"][0])
     room = (real_peak(2) + real_peak(3)) / 2
     found = plan(*DEEP, f"--memory-gb={(int(allowance.replace(',', '')) + room) / 0.8 / 1024}")
-    assert [row["recompute_fraction"] for row in found["rows"]] == [0, 0.37] * 4
-    assert "backward.recompute=true backward.recompute_fraction=0.37" in found["command"]
+    fractions = [row["recompute_fraction"] for row in found["rows"]]
+    # The real runs were at stage 0, and a higher one may need a block less.
+    assert fractions[:2] == [0, 0.37] and not any(fractions[::2]) and min(fractions[1::2]) >= 0.25
+    assert f"backward.recompute=true backward.recompute_fraction={min(fractions[1::2])}" in found["command"]
 
 
+@pytest.mark.full
 @pytest.mark.slow
 def test_the_full_sweep_finds_the_least_quarter_that_fits_and_tries_deltas(gpus, tmp_path):
     words = [*DEEP, "precision=bf16", "half_weights=true", "zero.stage=1", "trainer.eval_samples=0"]

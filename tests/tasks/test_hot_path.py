@@ -94,6 +94,12 @@ def graphs_and_breaks(step):
     return counters["stats"]["unique_graphs"], dict(counters["graph_break"])
 
 
+def compiled(words):
+    counters.clear()
+    steps = [found for _, found in each_step(words, graphs_and_breaks)]
+    return steps, graphs_and_breaks(lambda: None)
+
+
 @pytest.mark.parametrize(
     ("data", "words"),
     [
@@ -105,11 +111,6 @@ def graphs_and_breaks(step):
     ],
 )
 def test_compiled_without_a_break_and_never_again(ranks, tmp_path, data, words):
-    def compiled(words):
-        counters.clear()
-        steps = [found for _, found in each_step(words, graphs_and_breaks)]
-        return steps, graphs_and_breaks(lambda: None)
-
     words = [*words.split(), "trainer.eval_every=4"]
     on(ranks(2), *command(tmp_path, data, "plain", *words)).ok()
     for steps, at_the_end in ranks(2).run(
