@@ -43,7 +43,8 @@ def with_stored_commit(settings: Settings) -> Settings:
 
 
 def _hub_model(settings: Settings) -> "HubModel | None":
-    from hydraspeed.tasks.protocol import PretrainedTask, Task
+    from hydraspeed.tasks.pretrained_task import PretrainedTask
+    from hydraspeed.tasks.protocol import Task
 
     given = settings.given_task
     maker = type(given.load()) if given else locate("task", {"_target_": settings.task["_target_"]})
