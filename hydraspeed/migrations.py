@@ -140,7 +140,8 @@ _HF_LM_1: Values = {
     **dict.fromkeys(["pack", "from_scratch"], False),
     "lora": dict.fromkeys(["rank", "alpha", "targets"]),
 }
-_ADDED_TO_FULL = (
+# The entries that `autotune=full` has gained.
+ADDED_TO_FULL = (
     "zero.shard_size=null,node",
     "zero.delta_gather=false,true",
     "backward.recompute_fraction=1.0,0.25,0.5,0.75",
@@ -186,7 +187,7 @@ def _conditions_1(conditions: Values) -> Values:
     if conditions.get("comm.bucket_mb") == 8:
         conditions["comm.bucket_mb"] = OneOf(8.0, None)
     if (swept := conditions.get("autotune.sweep")) == ["backward.recompute=false,true", "zero.stage=0,1,2,3"]:
-        conditions["autotune.sweep"] = OneOf(swept, [*swept, *_ADDED_TO_FULL])
+        conditions["autotune.sweep"] = OneOf(swept, [*swept, *ADDED_TO_FULL])
     if not conditions.get("batch.balance"):
         conditions["batch.balance"] = OneOf(False, True)
     return conditions

@@ -24,17 +24,12 @@ from hydraspeed.config.secrets import hide_in_override
 from hydraspeed.config.support import UnsupportedError
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.launcher import Launcher
+from hydraspeed.migrations import ADDED_TO_FULL
 from hydraspeed.tracking.terminal import complain
 from hydraspeed.train import revision
 from hydraspeed.train.folder import has_results, read_record
 
 MAX_VARIANTS = 256
-# In a sweep's definition, each of these adds variants only where its key has an effect and is at its first value.
-_REFINEMENTS = (
-    "zero.shard_size=null,node",
-    "zero.delta_gather=false,true",
-    "backward.recompute_fraction=1.0,0.25,0.5,0.75",
-)
 # One group of ranks and one set of rules serve the whole sweep.
 _NOT_SWEEPABLE = ("launch", "autotune", "output_dir", "hydra", "experiment")
 
@@ -44,12 +39,14 @@ def sweep(context: HydraContext, config: DictConfig, arguments: list[str]) -> No
     # What the command line sets is no longer the sweep definition's to vary.
     given = set(map(key_of, arguments))
     defined = [each for each in config.autotune.sweep if key_of(each) not in given]
-    plain = [each for each in defined if each not in _REFINEMENTS and key_of(each).split(".")[0] not in given]
+    plain = [
+        each for each in defined if each not in ADDED_TO_FULL and key_of(each).split(".")[0] not in given
+    ]
     variants = _variants(context, config, [*arguments, *plain])
     launcher, folder = launcher_for(variants[0].settings), Path(variants[0].settings.output_dir)
     # A stored sweep goes on with the variants that it began with.
     stored = read_record(folder).get("identity", {}).get("swept", []) if has_results(folder) else None
-    for refinement in filter(_REFINEMENTS.__contains__, defined):
+    for refinement in filter(ADDED_TO_FULL.__contains__, defined):
         refined = [each for variant in variants for each in _refined(variant, refinement, launcher)]
         variants += [each for each in refined if stored is None or " ".join(each.overrides) in stored]
     checked: set[str] = set()
@@ -97,6 +94,7 @@ def _variants(context: HydraContext, config: DictConfig, arguments: list[str]) -
 
 
 def _refined(variant: Variant, refinement: str, launcher: Launcher) -> Iterator[Variant]:
+    """An entry of `autotune=full` that adds variants only where its key has an effect and is at its first value."""
     key, _, values = refinement.partition("=")
     first, *others = values.split(",")
     has_effect = {
