@@ -30,8 +30,8 @@ def keep_as_it_began(values: dict[str, Any], folder: Path) -> None:
 
 
 def left_out(config: DictConfig, settings: Settings, command: Command) -> dict[str, Any]:
-    values: Any = OmegaConf.to_container(config)
-    written = dict(flatten({name: values[name] for name in ("optim", "schedule", "half_weights")}))
+    nodes: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, ["optim", "schedule", "half_weights"]))
+    written = dict(flatten(nodes))
     marked = [key for key, value in written.items() if str(value).startswith("${hydraspeed.default:")]
     values = dict(flatten(settings.model_dump()))
     kept = [key for key in KEPT if not {key, key.partition(".")[0]} & command.keys]
