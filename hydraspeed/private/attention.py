@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 aten = torch.ops.aten
 _CAUSAL = 1
@@ -37,7 +38,7 @@ class Kernel:
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
         attend = aten._scaled_dot_product_flash_attention_for_cpu.default
         results = [
-            attend(*each, 0.0, True, attn_mask=window_mask(each[0], self.window), scale=self.scale)
+            attend(*each, 0.0, True, attn_mask=_window_mask(each[0], self.window), scale=self.scale)
             for each in self._split(query, key, value)
         ]
         output, log_sums = self._joined(results)
@@ -48,16 +49,25 @@ class Kernel:
         attend = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
         return self._joined(
             [
-                attend(*each, 0.0, True, attn_mask=window_mask(each[0], self.window), scale=self.scale)
+                attend(*each, 0.0, True, attn_mask=_window_mask(each[0], self.window), scale=self.scale)
                 for each in self._split(gradient, *saved[:-1], saved[-1].T)
             ]
         )
+
+    def with_dropout(self, query: Tensor, key: Tensor, value: Tensor, rate: float) -> Tensor:
+        """Autograd follows this by itself. Each sample has its own call."""
+        outputs = []
+        for own, keys, values in self._split(query, _with_heads_of(query, key), _with_heads_of(query, value)):
+            mask = _window_mask(own, self.window)
+            attend = functional.scaled_dot_product_attention
+            outputs.append([attend(own, keys, values, mask, rate, mask is None, scale=self.scale)])
+        return self._joined(outputs)[0]
 
     def _split(self, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
         parts = (each.transpose(0, 1)[None].split(self.samples.lengths, dim=2) for each in tensors)
         return list(zip(*parts, strict=True))
 
-    def _joined(self, results: list[Sequence[Tensor]]) -> list[Tensor]:
+    def _joined(self, results: Sequence[Sequence[Tensor]]) -> list[Tensor]:
         return [torch.cat([each[0].transpose(0, 1) for each in own]) for own in zip(*results, strict=True)]
 
     @property
@@ -70,11 +80,14 @@ class Flash(Kernel):
     """FlashAttention 2: half types, from Ampere on."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, dropout: float = 0.0) -> Sequence[Tensor]:
-        """Autograd can follow this one by itself, as dropout needs."""
         results = aten._flash_attention_forward(
             query, key, value, *self._bounds, dropout, True, False, **self._options
         )
         return results[0], results[1]
+
+    def with_dropout(self, query: Tensor, key: Tensor, value: Tensor, rate: float) -> Tensor:
+        """Only this kernel draws a mask that it can draw again for many samples."""
+        return self.forward(query, key, value, rate)[0]
 
     def backward(self, gradient: Tensor, *saved: Tensor) -> Sequence[Tensor]:
         no_draws = gradient.new_empty(2, dtype=torch.uint64), gradient.new_empty(0)
@@ -116,15 +129,15 @@ class Efficient(Kernel):
         return for_query[0], *(each[0].unflatten(1, (key.shape[1], -1)).sum(2) for each in for_others)
 
     def _with_all_heads(self, query: Tensor, *others: Tensor) -> list[Tensor]:
-        return [query[None], *(with_heads_of(query, each)[None] for each in others)]
+        return [query[None], *(_with_heads_of(query, each)[None] for each in others)]
 
 
-def with_heads_of(query: Tensor, grouped: Tensor) -> Tensor:
+def _with_heads_of(query: Tensor, grouped: Tensor) -> Tensor:
     """Keys or values, repeated for each query head that shares them."""
     return grouped[:, :, None].expand(-1, -1, query.shape[1] // grouped.shape[1], -1).flatten(1, 2)
 
 
-def window_mask(query: Tensor, window: int | None) -> Tensor | None:
+def _window_mask(query: Tensor, window: int | None) -> Tensor | None:
     """To add to the scores of one sample, whose tokens are the last dimension but one. None if it is short enough."""
     if window is None or (length := query.shape[-2]) <= window:
         return None

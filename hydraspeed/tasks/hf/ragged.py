@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hydraspeed.private.attention import Efficient, Flash, Kernel, Samples, window_mask, with_heads_of
+from hydraspeed.private.attention import Efficient, Flash, Kernel, Samples
 from hydraspeed.tasks.notices import notices
 
 # The kernels want a head's size to be a multiple of this.
@@ -141,21 +141,10 @@ _forward.register_autograd(_gradients, setup_context=_save)
 def _with_dropout(
     inputs: list[Tensor], layout: Tensor, scale: float, window: int | None, rate: float
 ) -> Tensor:
-    """Only FlashAttention draws a mask that it can draw again for many samples. Otherwise each has its own call."""
     row = _row_of(layout, inputs[0].device)
     query, key, value = (_taken(each, row.spread) for each in inputs)
-    if _kernel_for(query, key, window) is Flash:
-        return _taken(Flash(row.samples, scale, window).forward(query, key, value, rate)[0], row.first)
-    wide = (query, with_heads_of(query, key), with_heads_of(query, value))
-    outputs = []
-    samples = (each.transpose(0, 1)[None].split(row.samples.lengths, 2) for each in wide)
-    for query, key, value in zip(*samples, strict=True):
-        mask = window_mask(query, window)
-        output = functional.scaled_dot_product_attention(
-            query, key, value, mask, rate, mask is None, scale=scale
-        )
-        outputs.append(output[0].transpose(0, 1))
-    return _taken(torch.cat(outputs), row.first)
+    kernel = _kernel_for(query, key, window)(row.samples, scale, window)
+    return _taken(kernel.with_dropout(query, key, value, rate), row.first)
 
 
 def _kernel_for(query: Tensor, key: Tensor, window: int | None) -> type[Kernel]:
