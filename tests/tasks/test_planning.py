@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from hydraspeed.plan.fakes import Fakes
+from hydraspeed.tasks.hf import ragged
 from hydraspeed.tasks.hf_lm import FineTuning
 from hydraspeed.tasks.notices import Notices
 from hydraspeed.tasks.protocol import Task
@@ -31,8 +32,11 @@ def test_a_config_alone_takes_the_planned_devices_way(tmp_path, target, device, 
         with Fakes(on_gpu=False).running() as fakes:
             model = fakes.build(task.build_model)
             task.losses(model, batch)  # The first pass looks for shortcuts.
-            with mock.patch.object(torch, "mm", wraps=torch.mm) as head:
+            with (
+                mock.patch.object(torch, "mm", wraps=torch.mm) as head,
+                mock.patch.object(ragged, "_forward", wraps=ragged._forward) as attention,
+            ):
                 task.losses(model, batch)
     [note] = notes
     assert "every sample is taken to have 256 tokens" in note
-    assert head.call_count == chunks
+    assert (head.call_count, attention.call_count) == (chunks, SHAPE["num_hidden_layers"])
