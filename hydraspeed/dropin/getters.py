@@ -1,5 +1,6 @@
 """What DeepSpeed scripts ask an engine about itself."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch.distributed as dist
 
 from hydraspeed.comm.codec import WIRE_DTYPES
 from hydraspeed.dropin.config import DeepSpeedConfig
+from hydraspeed.dropin.config.answers import SETTINGS, answer, written
 from hydraspeed.engine.implicit.engine import ImplicitEngine
 
 
@@ -92,6 +94,10 @@ class Getters:
         """Whether the last call of `step` changed the weights."""
         return self._applied
 
+    def get_type(self) -> list[Any]:
+        optimizer = self._engine.optimizer
+        return [group.get("type", 0.0) for group in optimizer.param_groups] if optimizer else []
+
     def get_mom(self) -> list[Any]:
         optimizer = self._engine.optimizer
         return (
@@ -126,35 +132,27 @@ class Getters:
     def zero_optimization_partition_weights(self) -> bool:
         return self.zero_optimization_stage() == 3
 
+    is_first_weights_partition_group = zero_optimization_partition_weights
+
     def zero_cpu_offload(self) -> bool:
         return self._engine.settings.offload
 
-    def zero_gather_16bit_weights_on_model_save(self) -> bool:
-        """`save_16bit_model` always does."""
-        return True
-
-    def steps_per_print(self) -> Any:
-        return self._written("steps_per_print")
-
-    def wall_clock_breakdown(self) -> bool:
-        return self._written("wall_clock_breakdown") is True
-
     def optimizer_name(self) -> str | None:
         """In lower case for the optimizers that DeepSpeed builds itself, as there."""
-        name: str | None = self._written("optimizer", "type")
+        name: str | None = written(self._described.values, "optimizer.type")
         return name.lower() if name and name.lower() in ("adam", "adamw", "adagrad", "muon") else name
 
-    def optimizer_params(self) -> Any:
-        return self._written("optimizer", "params")
+    def get_batch_info(self) -> tuple[int, int, int]:
+        return self.train_batch_size(), self._mbs, self._gas
 
-    def scheduler_name(self) -> Any:
-        return self._written("scheduler", "type")
+    @property
+    def communication_data_type(self) -> torch.dtype:
+        return {**WIRE_DTYPES, "int8": torch.int8}[self._engine.settings.wire_type]
 
-    def scheduler_params(self) -> Any:
-        return self._written("scheduler", "params")
 
-    def _written(self, *path: str) -> Any:
-        value: Any = self._described.values
-        for key in path:
-            value = value.get(key) if isinstance(value, dict) else None
-        return None if value == "auto" else value
+def _getter(name: str) -> Callable[[Getters], Any]:
+    return lambda engine: answer(name, engine._described.values)
+
+
+for _name in SETTINGS:
+    setattr(Getters, _name, _getter(_name))
