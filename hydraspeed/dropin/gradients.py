@@ -6,6 +6,7 @@ the true mean. A script that never touches them pays only for the lazy gradients
 """
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from hydraspeed.dropin.lazy_grad import LazyGrad, Use
 from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.engine.model.half_weights import gradient_type
+from hydraspeed.engine.optim.scaling import clip_factor, gradient_norm, gradient_values
 from hydraspeed.engine.parameters import Entry
 from hydraspeed.errors import TrainingError
 
@@ -29,6 +31,8 @@ class _Flags(NamedTuple):
     wants_mean: bool
     # The number of a parameter whose gradient was edited by one rank's part, or -1.
     misused: int
+    # Whether anything has been added since the shard groups last averaged with each other.
+    is_new: bool
 
 
 class ScriptGradients:
@@ -45,6 +49,8 @@ class ScriptGradients:
         self._read_locally: Entry | None = None
         self._misused: Entry | None = None
         self._have_come = False
+        # After `clip`: whether all ranks have reduced this step, and whether this one has made a pass since.
+        self._is_reduced = self._is_new = False
         # Both are the same on all ranks.
         self._place, self._reductions = f"gradient/{next(_engine_numbers)}", 0
 
@@ -137,16 +143,38 @@ class ScriptGradients:
 
         Other ranks may be asking for the mean instead. They get it first.
         """
+        passes = self._settle(passes)
+        self.forget()
+        return passes
+
+    def clip(self, limit: float | None) -> float:
+        """Before `step()`: the mean's norm. The mean is clipped where it lies, in shards too. Every rank calls this."""
+        engine = self._engine
+        self._settle(0)
+        self._is_reduced = True
+        norm = gradient_norm(engine.table, engine.exchange) / engine.loss_scale.value
+        if math.isfinite(norm) and (factor := clip_factor(norm, limit)) < 1:
+            for each in gradient_values([*engine.table.replicated(), *engine.table.shards()]):
+                each.mul_(factor)
+        engine.restore_gradients()
+        self.cover()
+        return norm
+
+    def before_pass(self) -> None:
+        self._is_new = True
+        self.uncover()
+
+    def _settle(self, passes: int) -> int:
         self.uncover()
         while (agreed := self._reduce(passes, wants_mean=False)).wants_mean:
             self._engine.gather_gradients()
-        self.forget()
         return agreed.passes
 
     def forget(self) -> None:
         """When the step's gradients are used up, or dropped."""
         self._take_lazy_grads_off()
         self._ever_covered.clear()
+        self._is_reduced = False
         self._is_unscaled, self._read_locally, self._misused = True, None, None
 
     def _average(self) -> None:
@@ -159,7 +187,10 @@ class ScriptGradients:
         self._reductions += 1
         self._engine.world.announce(self._place, self._reductions)
         misused = list(self._engine.table).index(self._misused) if self._misused else -1
-        agreed = self._engine.reduce(_Flags(passes, wants_mean, misused))
+        own, self._is_new = _Flags(passes, wants_mean, misused, self._is_new), False
+        agreed = self._engine.reduce(own, across_replicas=not self._is_reduced)
+        if agreed.is_new and self._is_reduced and self._engine.exchange.replicas is not None:
+            self._engine.reduce()
         if (number := agreed.misused) >= 0:
             self._misused = self._read_locally = None
             raise TrainingError(

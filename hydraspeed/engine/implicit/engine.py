@@ -128,6 +128,11 @@ class ImplicitEngine(Engine):
         for strategy in self.strategies:
             strategy.gather_grads()
 
+    def restore_gradients(self) -> None:
+        """The same without gathering: the mean stays in its shards, and `.grad` is not for the caller."""
+        for strategy in self.strategies:
+            strategy.restore_grads()
+
     def grads_are_the_mean(self) -> bool:
         if self.world.size == 1 and not self.assignment.stage:
             return True

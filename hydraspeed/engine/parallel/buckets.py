@@ -113,6 +113,11 @@ class Buckets:
             self._finish_round()
         self._gradients.wait_for_means()
 
+    def restore_grads(self) -> None:
+        """After `settle`, a `.grad` that is None would pass for one that has been cleared."""
+        if isinstance(self._gradients, FlatGradients):
+            self._gradients.restore_views()
+
     def drop(self) -> None:
         """Get ready for `.grad` to be cleared in mid-step."""
         self._finish_round()
@@ -188,6 +193,10 @@ class FlatGradients:
             for index in range(len(self.parameters)):
                 self._take_in_if_replaced(index, {})
         return self.is_behind
+
+    def restore_views(self) -> None:
+        for parameter, view in zip(self.parameters, self._views, strict=True):
+            parameter.grad = view
 
     def mean_of(self, bucket: int) -> Tensor:
         return cut(self._flat, self.layout.slice_of(bucket, self._rank or 0))

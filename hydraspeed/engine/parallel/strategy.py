@@ -53,6 +53,9 @@ class Strategy:
     def gather_grads(self) -> None:
         """After `assign_grads`: begin anew, with the whole mean in each `.grad` as if it had accumulated there."""
 
+    def restore_grads(self) -> None:
+        """After `assign_grads`: go on with the step, with the mean where it lies."""
+
     def refresh_weights(self) -> dict[Entry, Wait]:
         """Bring the masters' values to where the next pass reads them. Returns the weights still on their way."""
         if rounded := [entry for entry in self.entries if entry.has_whole_master]:
@@ -88,6 +91,9 @@ class Bucketed(Strategy):
     def backward(self, loss: Tensor, last: bool, retain_graph: bool) -> None:
         with self._buckets.backward_pass(last):
             loss.backward(retain_graph=retain_graph)
+
+    def restore_grads(self) -> None:
+        self._buckets.restore_grads()
 
     def zero_grad(self) -> None:
         self._buckets.drop()
