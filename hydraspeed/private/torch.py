@@ -176,6 +176,40 @@ def start_fake_group(size: int) -> dist.ProcessGroup:
     return cast(dist.ProcessGroup, dist.group.WORLD)
 
 
+@contextmanager
+def without_fsdp_hooks(modules: Sequence[Any]) -> Iterator[None]:
+    """Inside, a call of these modules neither gathers nor frees their weights."""
+    hooks = []
+    for state in (module._get_fsdp_state() for module in modules):
+        for handle in (state._pre_forward_hook_handle, state._post_forward_hook_handle):
+            table = handle.hooks_dict_ref()
+            hooks.append((table, handle.id, table[handle.id]))
+            table[handle.id] = lambda *_: None
+    try:
+        yield
+    finally:
+        for table, key, hook in hooks:
+            table[key] = hook
+
+
+def take_fsdp_off(module: Any) -> None:
+    """Undo `fully_shard`, apart from the parameters, which the caller puts back."""
+    from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
+    from torch.distributed._composable_state import _module_state_mapping
+
+    state = module._get_fsdp_state()
+    handles = [state._pre_forward_hook_handle, state._post_forward_hook_handle]
+    if (group := state._fsdp_param_group) is not None:
+        handles += group._module_to_pre_save_state_dict_hook_handle.values()
+        handles += group._module_to_pre_load_state_dict_hook_handle.values()
+    for handle in handles:
+        handle.remove()
+    del _module_state_mapping[module], vars(module)[STATE_KEY], vars(module)[REGISTRY_KEY]
+    module.__class__ = type(module).__bases__[1]
+    for each in module.modules():
+        vars(each).pop("_is_fsdp_managed_module", None)
+
+
 def reset_fsdp(modules: Sequence[Any]) -> None:
     """After an error in mid-pass. The last module is the root."""
     if hasattr(modules[-1], "reset_iter_state"):

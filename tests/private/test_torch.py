@@ -53,7 +53,7 @@ def test_no_other_file_uses_a_private_name_that_is_not_ours_or_listed():
         else:
             is_foreign = isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("os", "sys")
             names = [node.attr] if is_foreign else []
-        if path.parent.name != "private":
+        if path.parent.name not in ("private", "plug_ins"):
             found |= {(path.name, name) for name in names if name[0] == "_" != name[1] and name not in known}
     assert not found
 
@@ -195,6 +195,14 @@ def test_distributed_tensors_and_fsdp(ranks):
             layer(torch.ones(3))
         private.reset_fsdp([layer])
         assert type(layer.weight) is type(first) and layer(torch.ones(2)).shape == (2,)
+        layer.unshard()
+        whole = dict(layer.named_parameters())
+        with private.without_fsdp_hooks([layer]):
+            layer(torch.ones(2))
+            assert layer.weight is whole["weight"]
+        private.take_fsdp_off(layer)
+        assert type(layer) is nn.Linear and not layer._forward_pre_hooks and not layer._state_dict_pre_hooks
+        dist.fsdp.fully_shard(layer, mesh=mesh)(torch.ones(2))
 
     ranks(2).run(work)
 

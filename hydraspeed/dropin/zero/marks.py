@@ -1,12 +1,14 @@
 """What a script can tell from a parameter alone: its engine, and the attributes that DeepSpeed's stage 3 sets."""
 
 import itertools
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, auto
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from hydraspeed.engine.implicit.engine import ImplicitEngine
+from hydraspeed.engine.implicit.fsdp import WatchedFSDP
 from hydraspeed.engine.parameters import Entry
 
 # Each with a number that is the same on all ranks.
@@ -46,3 +48,10 @@ def register(engine: ImplicitEngine) -> None:
 def owner_of(parameter: Tensor) -> tuple[ImplicitEngine, Entry] | None:
     found = ((engine, engine.table.get(parameter)) for engine in engines if engine.close.alive)
     return next(((engine, entry) for engine, entry in found if entry), None)
+
+
+def whole_model(model: nn.Module) -> AbstractContextManager[None]:
+    """Inside, each rank may run it by itself, without gradients. Every rank calls this."""
+    owners = (owner[0] for owner in map(owner_of, model.parameters()) if owner)
+    fsdp = next((each.assignment.fsdp for each in owners), None)
+    return fsdp.whole_model() if isinstance(fsdp, WatchedFSDP) else nullcontext()

@@ -1,7 +1,8 @@
 """Stage 3, for code that uses the model outside `forward`, or uses or edits weights wherever it likes."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ from hydraspeed.engine.parallel.fsdp.passes import wrap_forward
 from hydraspeed.engine.parallel.fsdp.strategy import FullySharded
 from hydraspeed.engine.parallel.fsdp.unit import ShardedParameter, Unit
 from hydraspeed.engine.parameters import Entry
+from hydraspeed.private.torch import without_fsdp_hooks
 
 T = TypeVar("T")
 # With offloading beside a GPU: in how many passes a unit's weights are compared with their shards.
@@ -30,7 +32,7 @@ class WatchedFSDP(FullySharded):
     def __init__(
         self, units: Sequence[Unit], exchange: Exchange, model: nn.Module, external: ExternalBackwardHooks
     ) -> None:
-        self._external = external
+        self._external, self._is_whole = external, False
         # Each gathered parameter's version, as of the last write-back.
         self._versions: dict[ShardedParameter, int] = {}
         # Those that a pass has edited through `.data`, and so may again.
@@ -63,6 +65,21 @@ class WatchedFSDP(FullySharded):
             _show(unit, "gathered")
         super().backward(loss, last, retain_graph)
         self._after_backward()
+
+    @contextmanager
+    def whole_model(self) -> Iterator[None]:
+        """Inside, all blocks stay gathered, so a pass without gradients needs no other rank. Every rank calls this."""
+        self.reshard()
+        self.lockstep.meet("a gathering of the whole model")
+        for unit in self.units:
+            unit.gather()
+        self.passes.in_pass = self._is_whole = True
+        try:
+            with without_fsdp_hooks([unit.module for unit in self.units]), torch.no_grad():
+                yield
+        finally:
+            self.passes.in_pass = self._is_whole = False
+            self.reshard()
 
     def reset(self) -> None:
         self.access.require_none_held()
@@ -116,6 +133,8 @@ class WatchedFSDP(FullySharded):
 
     @eager_around_the_model
     def _while_gathered(self, unit: Unit, work: Callable[[], T]) -> T:
+        if self._is_whole:
+            return work()
         _show(unit, "gathered")
         result = work()
         if unit.is_gathered:

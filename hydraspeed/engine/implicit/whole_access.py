@@ -22,7 +22,7 @@ PATIENCE_S = 15.0
 
 class WholeAccess:
     def __init__(self, fsdp: FullySharded, loss_scale: LossScale) -> None:
-        self._fsdp, self._exchange, self._loss_scale = fsdp, fsdp.exchange, loss_scale
+        self.fsdp, self._exchange, self._loss_scale = fsdp, fsdp.exchange, loss_scale
         self.lockstep, self.device = fsdp.lockstep, fsdp.exchange.device
         self.has_replicas = fsdp.exchange.replicas is not None
         self._units = {parameter: unit for unit in fsdp.units for parameter in unit.parameters}
@@ -37,7 +37,7 @@ class WholeAccess:
 
     @property
     def in_pass(self) -> bool:
-        return self._fsdp.passes.in_pass
+        return self.fsdp.passes.in_pass
 
     def version(self, parameter: ShardedParameter, is_gradient: bool) -> int:
         return self._changes[parameter, is_gradient] + self._changes[None, is_gradient]
@@ -56,10 +56,10 @@ class WholeAccess:
             return parameter.memory.clone()
         where = self._wait_for_all(parameter, is_gradient)
         if is_gradient and not self.in_pass:
-            self._fsdp.reduce_late_gradients(where)
+            self.fsdp.reduce_late_gradients(where)
         else:
             self.lockstep.meet(where)
-        self._fsdp.wait_for_fsdp()
+        self.fsdp.wait_for_fsdp()
         if is_gradient and len(parameter.values):
             average_replicas([local_values(dtensor)], self._exchange)
         # Detached, since autograd forbids edits of a view that was made under no_grad.
@@ -79,7 +79,7 @@ class WholeAccess:
         local_values(dtensor).copy_(own * self._loss_scale.value if is_gradient else own)
         if dtensor is parameter.sharded and parameter.is_gathered:
             parameter.memory.copy_(whole)
-        self._fsdp.make_fsdp_wait()
+        self.fsdp.make_fsdp_wait()
 
     @contextmanager
     def holding(
@@ -101,7 +101,7 @@ class WholeAccess:
         try:
             with torch.inference_mode(False), torch.no_grad():
                 for each in own:
-                    self.held[each] = self._fsdp.read(each.entry).clone()
+                    self.held[each] = self.fsdp.read(each.entry).clone()
             yield edited
             self._take_edits(*self._holdings[-1])
         finally:

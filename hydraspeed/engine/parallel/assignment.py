@@ -49,6 +49,7 @@ class Assignment:
             replicated = sparse_parameters(table.model, table.optimizer)
             units = shard_model(table, blocks, replicated, self._placer, self._exchange, settings)
             self.fsdp = self._fully_sharded(units)
+            self.fsdp.is_trained = table.optimizer is not None
             return self._keep([self.fsdp]) + self._assign(
                 [entry for entry in trained if not entry.is_dtensor]
             )

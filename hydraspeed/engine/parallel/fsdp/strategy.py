@@ -31,6 +31,8 @@ class FSDPFlags(NamedTuple):
 
 class FullySharded(Strategy):
     overlaps = reduces_every_pass = True
+    # Whether there is an optimizer. Without one, a gradient may only be passing through the model.
+    is_trained = True
 
     def __init__(self, units: Sequence[Unit], exchange: Exchange) -> None:
         self.sharded = {parameter.entry: parameter for unit in units for parameter in unit.parameters}
@@ -144,11 +146,14 @@ class FullySharded(Strategy):
             self.hooks.before_accumulation(gathered, partial(self._refuse_without_master, parameter))
         self.hooks.after_accumulation(gathered, partial(_note_arrival, parameter))
 
-    def _refuse_without_master(self, parameter: ShardedParameter, gradients: object) -> None:
-        self.lockstep.refuse(
-            f"{parameter.entry.name} was frozen when the model was sharded, so with half_weights it has no fp32 "
-            "master, and ZeRO stage 3 cannot add one. Use stage 2, or freeze it after initialize() or in after_step()."
-        )
+    def _refuse_without_master(self, parameter: ShardedParameter, gradients: object) -> tuple[None]:
+        if self.is_trained:
+            self.lockstep.refuse(
+                f"{parameter.entry.name} was frozen when the model was sharded, so with half_weights it has no fp32 "
+                "master, and ZeRO stage 3 cannot add one. Use stage 2, or freeze it after initialize() or in "
+                "after_step()."
+            )
+        return (None,)
 
 
 def _note_arrival(parameter: ShardedParameter, gathered: Tensor) -> None:
