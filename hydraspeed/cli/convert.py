@@ -75,7 +75,7 @@ def _engine(config: DeepSpeedConfig, overlay: _Overlay) -> None:
     overlay.set("zero", stage=engine.stage, **({"offload": "cpu"} if engine.offload else {}))
     overlay.set("zero", **({"shard_size": engine.shard_size} if engine.shard_size else {}))
     overlay.values["precision"] = engine.precision
-    engine = replace(engine, half_weights=config.half_weights, delta_gather=config.delta_gather)
+    engine = replace(engine, half_weights=bool(config.half_weights), delta_gather=config.delta_gather)
     if engine.half_weights:
         overlay.values["half_weights"] = True
     overlay.set("zero", **({"delta_gather": True} if engine.delta_gather else {}))

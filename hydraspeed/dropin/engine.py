@@ -14,10 +14,12 @@ from torch.utils.data import DistributedSampler
 
 from hydraspeed.dropin.config import DeepSpeedConfig
 from hydraspeed.dropin.gradients import ScriptGradients
+from hydraspeed.dropin.imports.finder import is_answering
 from hydraspeed.dropin.loader import Loader, build_loader
 from hydraspeed.dropin.optimizer import StepHooks, guard_optimizer, require_same_optimizer, show_loss_scale
+from hydraspeed.dropin.weight_files import leave_converter
 from hydraspeed.dropin.weights import Weights
-from hydraspeed.dropin.zero.marks import register
+from hydraspeed.dropin.zero.marks import owner_of, register
 from hydraspeed.engine.checkpoint.checkpointer import Checkpointer
 from hydraspeed.engine.checkpoint.reader import open_checkpoint
 from hydraspeed.engine.implicit.engine import ImplicitEngine
@@ -63,7 +65,7 @@ class DeepSpeedEngine(Weights, nn.Module):
         show_loss_scale(engine, overflow=False)
         me = weakref.proxy(self)
         self._gradients = gradients = ScriptGradients(engine, lambda: me.is_gradient_accumulation_boundary())
-        engine.external_backward.before.append(gradients.uncover)
+        engine.external_backward.before.append(gradients.before_pass)
         engine.external_backward.after.append(gradients.cover)
         engine.cleanup.callback(gradients.forget)
         if engine.settings.precision != "fp32" and not engine.settings.half_weights:
@@ -74,8 +76,12 @@ class DeepSpeedEngine(Weights, nn.Module):
         weakref.finalize(self, engine.close).atexit = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._engine.follow_conversions()
-        return self._engine.forward(lambda: self.module(*args, **kwargs))
+        engine = self._engine
+        # The model may have gone on to a newer engine.
+        if not engine.close.alive and (owner := owner_of(next(self.module.parameters()))):
+            engine = owner[0]
+        engine.follow_conversions()
+        return engine.forward(lambda: self.module(*args, **kwargs))
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Add the gradient of `loss` to the step. Any number of calls cost one exchange."""
@@ -83,7 +89,7 @@ class DeepSpeedEngine(Weights, nn.Module):
             loss = loss / self._gas
         self._require_usable()
         self._engine.follow_conversions()
-        self._gradients.uncover()
+        self._gradients.before_pass()
         try:
             self._engine.backward(loss, last=self._guess_last_pass(retain_graph), retain_graph=retain_graph)
         finally:
@@ -113,6 +119,20 @@ class DeepSpeedEngine(Weights, nn.Module):
         hooks.run("post")
         if self.lr_scheduler is not None:
             self.lr_scheduler.step(**(lr_kwargs or {}))
+
+    def clip_gradients(self, limit: float | None) -> float:
+        """Between the step's last `backward` and `step`. Returns the norm from before. Every rank calls this."""
+        self._require_usable()
+        self._engine.grad_norm = self._gradients.clip(limit)
+        return self._engine.grad_norm
+
+    def are_all_trained(self, parameters: list[Tensor]) -> bool:
+        """Whether none that is trained is missing."""
+        table = self._engine.table
+        return {entry for entry in table if entry.is_trained} <= set(map(table.get, parameters))
+
+    def note_grad_norm(self, norm: float) -> None:
+        self._engine.grad_norm = norm
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop what has accumulated."""
@@ -197,6 +217,8 @@ class DeepSpeedEngine(Weights, nn.Module):
             mark_latest=save_latest,
             skip_frozen=exclude_frozen_parameters,
         )
+        if is_answering() and self.global_rank == 0:
+            leave_converter(Path(save_dir))
         if not background:
             self._checkpointer.wait()
         return True

@@ -3,7 +3,8 @@
 import logging
 from argparse import ArgumentParser
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import filterfalse
@@ -14,23 +15,27 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from hydraspeed.comm.codec import WIRE_DTYPES
 from hydraspeed.comm.process_groups import init_world
 from hydraspeed.dropin.config import ConfigSource, DeepSpeedConfig, read_config
 from hydraspeed.dropin.config.settings import Precision
 from hydraspeed.dropin.distributed import DEFAULT_PORT, init_distributed
 from hydraspeed.dropin.engine import DeepSpeedEngine
-from hydraspeed.dropin.imports.missing import refuse_plug_ins
+from hydraspeed.dropin.imports.finder import is_answering
 from hydraspeed.dropin.loader import Loader, build_loader
 from hydraspeed.dropin.optimizer import require_same_optimizer, require_whole_state
+from hydraspeed.dropin.plug_ins.versions import calling_library, require_supported_caller
 from hydraspeed.dropin.schedulers import build_scheduler
 from hydraspeed.dropin.zero.construction import hand_over
 from hydraspeed.dropin.zero.leaves import blocks_outside_leaves
+from hydraspeed.dropin.zero.release import release
 from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.engine.optim.kernels import fuse
 from hydraspeed.errors import ConfigError
 from hydraspeed.optim import muon_as_in_deepspeed
 
 _log = logging.getLogger("hydraspeed")
+_ADDED_BY_ACCELERATE = ("steps_per_print", "zero_allow_untested_optimizer")
 
 
 def initialize(
@@ -52,7 +57,7 @@ def initialize(
 
     An optimizer or scheduler that is passed, itself or as a function that builds it, wins over the config's.
     """
-    refuse_plug_ins()
+    require_supported_caller()
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     world = init_world()
     described = world.raise_on_all(
@@ -70,7 +75,7 @@ def initialize(
         lambda: replace(
             described.engine,
             precision=precision,
-            half_weights=described.half_weights,
+            half_weights=described.has_half_weights(by_default=is_answering()),
             delta_gather=described.delta_gather,
             shard_size=described.shard_size(world.size),
         )
@@ -99,16 +104,15 @@ def initialize(
         fuse(built)
     if described.deterministic:
         _be_deterministic()
-    hand_over(model)
-    core = ImplicitEngine(model, built, world, settings, blocks_outside_leaves(model))
+    release(model, built)
+    # Without an optimizer, half weights need no masters, and nothing needs room for gradients.
+    with _frozen(model) if built is None and settings.half_weights else nullcontext():
+        hand_over(model, half=WIRE_DTYPES[precision] if settings.half_weights else None)
+        core = ImplicitEngine(model, built, world, settings, blocks_outside_leaves(model))
     engine = DeepSpeedEngine(core, described, scheduler, loader, collate_fn)
-    if world.rank == 0 and described.foreign:
-        keys = ", ".join(described.foreign)
-        _log.warning(
-            "hydraspeed: these keys of the config are not DeepSpeed's, and are left to the script: %s.", keys
-        )
-    if world.rank == 0 and idle:
-        _log.warning("hydraspeed: these keys of the config have no effect here: %s.", _abridged(idle))
+    # TRL's further engines get a copy of the config that has been spoken of.
+    if world.rank == 0 and calling_library() != "trl":
+        _name_ignored_keys(idle, described.foreign)
     return engine, engine.optimizer, loader, engine.lr_scheduler
 
 
@@ -118,6 +122,18 @@ def add_config_arguments(parser: ArgumentParser) -> ArgumentParser:
         group.add_argument(f"--{name}", action="store_true", help="a flag for the script's own use")
         group.add_argument(f"--{name}_config", metavar="FILE", help="a DeepSpeed JSON config")
     return parser
+
+
+@contextmanager
+def _frozen(model: nn.Module) -> Iterator[None]:
+    """By name, since stage 3 replaces the objects."""
+    trained = {name for name, each in model.named_parameters() if each.requires_grad}
+    model.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name in trained)
 
 
 def _be_deterministic() -> None:
@@ -208,6 +224,18 @@ def _scheduler(given: Any, optimizer: Optimizer | None, described: DeepSpeedConf
 
 def _is_factory(given: Any) -> bool:
     return isinstance(given, type) or (callable(given) and not hasattr(given, "step"))
+
+
+def _name_ignored_keys(idle: list[str], foreign: Sequence[str]) -> None:
+    if foreign:
+        _log.warning(
+            "hydraspeed: these keys of the config are not DeepSpeed's, and are left to the script: %s.",
+            ", ".join(foreign),
+        )
+    if calling_library() == "accelerate":
+        idle = [key for key in idle if key not in _ADDED_BY_ACCELERATE]
+    if idle:
+        _log.warning("hydraspeed: these keys of the config have no effect here: %s.", _abridged(idle))
 
 
 def _abridged(names: Sequence[str], shown: int = 5) -> str:

@@ -49,3 +49,8 @@ class OneCycle(_FromArguments):
     _positions = """cycle_min_lr cycle_max_lr decay_lr_rate cycle_first_step_size cycle_second_step_size
         cycle_first_stair_count cycle_second_stair_count decay_step_size cycle_momentum cycle_min_mom cycle_max_mom
         decay_mom_rate"""
+
+
+VALID_LR_SCHEDULES = [
+    each.__name__ for each in (LRRangeTest, OneCycle, WarmupLR, WarmupDecayLR, WarmupCosineLR)
+]

@@ -1,5 +1,6 @@
 """`zero_to_fp32`'s functions, on our checkpoints. They need no ranks."""
 
+import argparse
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from hydraspeed.engine.checkpoint.reader import Checkpoint, require_ours
 from hydraspeed.errors import CheckpointError, ConfigError
-from hydraspeed.files import replacing, write_json
+from hydraspeed.files import replacing, write_json, write_whole
 from hydraspeed.stored import LATEST
 from hydraspeed.tasks.tensor_files import LazyTensor, write_safetensors
 
@@ -21,6 +22,13 @@ Folder = str | os.PathLike[str]
 Model = TypeVar("Model", bound=nn.Module)
 # What transformers would load from a folder.
 _WEIGHT_FILE = re.compile(r"(pytorch_model|model)(-\d+-of-\d+)?\.(bin|safetensors)(\.index\.json)?")
+_CONVERTER = """#!/usr/bin/env python
+# python zero_to_fp32.py . OUT writes the weights in fp32. It needs hydraspeed.
+from hydraspeed.dropin.weight_files import *
+
+if __name__ == "__main__":
+    main()
+"""
 
 
 class _Lazy(Mapping[str, Tensor]):
@@ -94,6 +102,30 @@ def convert_zero_checkpoint_to_fp32_state_dict(
         write_json(
             out / index, {"metadata": {"total_size": sum(map(_bytes, weights.values()))}, "weight_map": where}
         )
+
+
+def leave_converter(folder: Path) -> None:
+    """Where users of DeepSpeed look for it. One that DeepSpeed has left still serves its own checkpoints."""
+    if not (path := folder / "zero_to_fp32.py").exists():
+        write_whole(path, _CONVERTER)
+        path.chmod(path.stat().st_mode | 0o111)
+
+
+def main() -> None:
+    """That script, with the arguments of DeepSpeed's."""
+    parser = argparse.ArgumentParser(
+        description="Write a checkpoint's weights in fp32, for transformers to load."
+    )
+    parser.add_argument("checkpoint_dir", help=f"the folder with the file '{LATEST}'")
+    parser.add_argument("output_dir")
+    parser.add_argument("--max_shard_size", default="5GB")
+    parser.add_argument("--safe_serialization", action="store_true", help="write safetensors")
+    parser.add_argument("-t", "--tag", help="default: the latest")
+    parser.add_argument("--exclude_frozen_parameters", action="store_true")
+    try:
+        convert_zero_checkpoint_to_fp32_state_dict(**vars(parser.parse_args()))
+    except (ConfigError, CheckpointError) as error:
+        parser.error(str(error))
 
 
 def _open(parent: Path, tag: object) -> Checkpoint:

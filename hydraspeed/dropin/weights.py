@@ -1,6 +1,7 @@
 """The ways in which a script gets an engine's weights, apart from a checkpoint."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 
 from hydraspeed.comm.codec import WIRE_DTYPES
 from hydraspeed.dropin.getters import Getters
-from hydraspeed.engine.state import full_state_dict
+from hydraspeed.engine.state import common_state, full_state_dict
 from hydraspeed.errors import CheckpointError
 from hydraspeed.files import replacing
+from hydraspeed.private.torch import tree_map_only
 
 
 class Weights(Getters):
@@ -39,16 +41,28 @@ class Weights(Getters):
 
         if is_sharded:
             state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
-            world.raise_on_all(lambda: write(state) if world.rank == 0 else None)
+            world.raise_on_all(lambda: None if state is None else write(state))
         elif world.rank == 0:
             write(self._rounded(self.module_state_dict(exclude_frozen_parameters, keep_vars=True)))
         return True
 
     save_fp16_model = save_16bit_model
 
-    def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any]:
-        """Private in DeepSpeed, and yet what scripts hand to `save_pretrained`."""
-        return self._rounded(self._without_frozen(self.full_state_dict(), exclude_frozen_parameters))
+    def _zero3_consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        """Private in DeepSpeed, and yet what scripts hand to `save_pretrained`. Only rank 0 gets it."""
+        engine = self._engine
+        state = self._without_frozen(common_state(engine), exclude_frozen_parameters)
+        with engine.gathered() as weights:
+            if engine.world.rank == 0:
+                return self._rounded(state, lambda each: weights[each] if engine.table.get(each) else each)
+            for each in dict.fromkeys(each for each in state.values() if isinstance(each, Tensor)):
+                if engine.table.get(each):
+                    weights[each]
+        return None
+
+    _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
 
     def full_state_dict(self) -> dict[str, Any]:
         """A copy of the model's state as plain tensors. Every rank calls this, and gets it."""
@@ -60,17 +74,34 @@ class Weights(Getters):
             state.pop(name, None)
         return state
 
-    def _rounded(self, state: dict[str, Any]) -> dict[str, Any]:
+    def _rounded(
+        self, state: dict[str, Any], read: Callable[[Tensor], Tensor] = Tensor.detach
+    ) -> dict[str, Any]:
         """Copies on the host. Tied weights stay one tensor, and buffers keep their type."""
         precision, copies = self._engine.settings.precision, {}
         weights = dict(self.module.named_parameters(remove_duplicate=False))
         for name, value in state.items():
             if isinstance(value, Tensor) and (key := weights.get(name, value)) not in copies:
                 rounds = name in weights and value.is_floating_point() and precision != "fp32"
-                copies[key] = value.detach().to(
-                    "cpu", WIRE_DTYPES[precision] if rounds else value.dtype, copy=True
+                copies[key] = (
+                    read(value)
+                    .detach()
+                    .to("cpu", WIRE_DTYPES[precision] if rounds else value.dtype, copy=True)
                 )
         return {
             name: copies[weights.get(name, value)] if isinstance(value, Tensor) else value
             for name, value in state.items()
         }
+
+
+def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") -> Any:
+    """Weights are views of one buffer, all of which would be saved with each. Tied ones stay one tensor."""
+    copies: dict[object, Tensor] = {}
+
+    def copy(tensor: Tensor) -> Tensor:
+        key = tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype
+        if key not in copies:
+            copies[key] = tensor.detach().to(device, copy=True)
+        return copies[key]
+
+    return tree_map_only(Tensor, copy, item)

@@ -5,6 +5,8 @@ import io
 import json
 import logging
 import re
+import sys
+from types import SimpleNamespace
 from typing import Optional
 
 import pytest
@@ -72,11 +74,17 @@ def test_a_name_that_we_lack_fails_at_its_use(name, expected):
             use()
 
 
-@pytest.mark.parametrize("caller", ["accelerate.accelerator", "lightning.pytorch.strategies.deepspeed"])
-@pytest.mark.parametrize("name", ["initialize", "runtime.lr_schedules.VALID_LR_SCHEDULES"])
-def test_the_plug_ins_are_refused_by_name(caller, name):
-    with pytest.raises(ConfigError, match=f"(?i)plug-in of .*{caller.partition('.')[0]}"):
-        exec("used()", {"__name__": caller, "used": deepspeed(name)})
+@pytest.mark.parametrize("name", ["initialize", "utils.logging.LoggerFactory"])
+def test_lightning_is_refused_by_name(name):
+    with pytest.raises(ConfigError, match="plug-in of Lightning"):
+        exec("used()", {"__name__": "lightning.pytorch.strategies.deepspeed", "used": deepspeed(name)})
+
+
+@pytest.mark.parametrize(("library", "version"), [("accelerate", "0.34.2"), ("trl", "2.0.0.dev0")])
+def test_a_plug_in_of_an_untested_release_is_refused(monkeypatch, library, version):
+    monkeypatch.setitem(sys.modules, library, SimpleNamespace(__version__=version))
+    with pytest.raises(ConfigError, match=f"{library} {version}. Run: pip install '{library}>="):
+        exec("used()", {"__name__": "accelerate.accelerator", "used": deepspeed("initialize")})
 
 
 def test_collectives_take_deepspeeds_keywords(ranks):

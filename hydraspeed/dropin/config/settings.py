@@ -72,7 +72,7 @@ class _Keys(Section):
     allreduce_always_fp32: bool = False
     allreduce_always_fp16: bool = False
     dataloader_drop_last: bool = False
-    half_weights: bool = False
+    half_weights: bool | None = None
     deterministic_mode: bool = False
     zero_optimization: _Zero = _Zero()
     fp16: _Fp16 = _Fp16()
@@ -91,7 +91,9 @@ class DeepSpeedConfig:
     gas: int | None
     engine: EngineSettings
     # Apart, since the model may yet decide the precision.
-    half_weights: bool
+    half_weights: bool | None
+    # Whether DeepSpeed would convert the model.
+    is_half: bool
     delta_gather: bool
     optimizer: OptimizerRecipe | None
     scheduler: Schedule | TorchSchedule | None
@@ -103,6 +105,9 @@ class DeepSpeedConfig:
     foreign: tuple[str, ...]
     # All that was written.
     values: dict[str, Any]
+
+    def has_half_weights(self, by_default: bool) -> bool:
+        return by_default and self.is_half if self.half_weights is None else self.half_weights
 
     def shard_size(self, ranks: int) -> int | None:
         """A config for whole nodes is often tried on a few ranks first, which are then one group."""
@@ -154,6 +159,7 @@ def interpret(values: dict[str, Any]) -> DeepSpeedConfig:
         gas=keys.gradient_accumulation_steps,
         engine=engine,
         half_weights=keys.half_weights,
+        is_half=keys.fp16.enabled or keys.bf16.enabled,
         delta_gather=keys.zero_optimization.delta_gather,
         optimizer=optimizer,
         scheduler=scheduler,

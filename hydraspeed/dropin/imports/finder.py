@@ -11,6 +11,7 @@ from typing import Any
 
 from hydraspeed.dropin.imports.missing import missing
 from hydraspeed.dropin.imports.names import MODULES, NAMES, VERSION
+from hydraspeed.dropin.plug_ins.amending import amend_on_import
 
 # Has a `deepspeed` for child processes, and the version for importlib.metadata.
 _PATH = str(Path(__file__).with_name("_path"))
@@ -18,6 +19,8 @@ _PATH = str(Path(__file__).with_name("_path"))
 
 def answer_deepspeed() -> None:
     """From here on, in this process and those that it starts, whether or not the real one is installed."""
+    if is_answering():
+        return
     sys.meta_path.insert(0, _Finder())
     if _PATH not in sys.path:
         sys.path.insert(1, _PATH)
@@ -25,6 +28,12 @@ def answer_deepspeed() -> None:
         each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each not in ("", _PATH)
     ]
     os.environ["PYTHONPATH"] = os.pathsep.join([_PATH, *inherited])
+    amend_on_import()
+
+
+def is_answering() -> bool:
+    """Whether the script was written for DeepSpeed, and not for `import hydraspeed`."""
+    return any(isinstance(each, _Finder) for each in sys.meta_path)
 
 
 class _Finder(MetaPathFinder, Loader):

@@ -4,19 +4,13 @@ Scripts import much that they never run. So this is a class: it can be imported,
 asked about in `isinstance`, whose answer is rightly no.
 """
 
-import sys
-import traceback
 from abc import ABCMeta
 from functools import cache
 from typing import Any, NoReturn
 
 from hydraspeed.dropin.imports.names import advice_for
+from hydraspeed.dropin.plug_ins.versions import require_supported_caller
 from hydraspeed.errors import ConfigError
-
-_PLUG_INS = {
-    **dict.fromkeys(("accelerate", "transformers"), "the Hugging Face Trainer and Accelerate"),
-    **dict.fromkeys(("lightning", "lightning_fabric", "pytorch_lightning"), "Lightning"),
-}
 
 
 class _Missing(ABCMeta):
@@ -61,19 +55,6 @@ def _is_deepspeeds(cls: _Missing) -> bool:
     return "_stands_for" in vars(cls)
 
 
-def refuse_plug_ins() -> None:
-    """If one is our caller. They reach into DeepSpeed's internals, and scale losses in ways of their own."""
-    packages = (
-        frame.f_globals.get("__name__", "").partition(".")[0]
-        for frame, _ in traceback.walk_stack(sys._getframe())
-    )
-    if library := _PLUG_INS.get(next((each for each in packages if each != "hydraspeed"), "")):
-        raise ConfigError(
-            f"The DeepSpeed plug-in of {library} is not supported. Call deepspeed.initialize() in a loop of your "
-            "own, use task=hf_lm, or run this script under DeepSpeed."
-        )
-
-
 def _refuse(cls: _Missing) -> NoReturn:
-    refuse_plug_ins()
+    require_supported_caller()
     raise ConfigError(f"{cls._stands_for} is outside hydraspeed's drop-in. {advice_for(cls._stands_for)}")

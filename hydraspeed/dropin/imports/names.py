@@ -26,7 +26,7 @@ _OFFERS = [
     ("loader", "DeepSpeedDataLoader=Loader", ". runtime.dataloader"),
     (
         "scheduler_classes",
-        "WarmupLR WarmupDecayLR WarmupCosineLR LRRangeTest OneCycle",
+        "WarmupLR WarmupDecayLR WarmupCosineLR LRRangeTest OneCycle VALID_LR_SCHEDULES",
         "runtime.lr_schedules",
     ),
     (
@@ -50,6 +50,7 @@ _OFFERS = [
     ("utilities", "logger log_dist", ". utils utils.logging"),
     ("utilities", "see_memory_usage set_random_seed", "runtime.utils"),
     ("utilities", "RepeatingLoader", "utils runtime.dataloader"),
+    ("weights", "clone_tensors_for_torch_save", "checkpoint.utils"),
     ("utilities", "is_moe_param", "moe.utils"),
     (
         "flops",

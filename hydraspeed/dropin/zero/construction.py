@@ -5,6 +5,7 @@ rank 0's values. The next operation on it makes it whole again, so the result is
 also how `initialize` gets the values back, one block at a time.
 """
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ContextDecorator
@@ -48,11 +49,11 @@ class _Built:
 
 
 _built = WeakIdKeyDictionary()
+_numbers = itertools.count()
 
 
 class Init(ContextDecorator):
     _open: ClassVar[list["Init"]] = []
-    _count: ClassVar[int] = 0
 
     def __init__(
         self,
@@ -112,9 +113,7 @@ class Init(ContextDecorator):
         is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
         if parameter in _built or not is_plain or parameter.is_meta:
             return False
-        Init._count += 1
-        _built[parameter] = _Built(Init._count)
-        mark(parameter)
+        _number(parameter)
         self._made.append(weakref.ref(parameter))
         if parameter.numel() >= FEWEST_VALUES:
             self._whole.append(weakref.ref(parameter))
@@ -140,6 +139,11 @@ class Init(ContextDecorator):
             if self._dtype is not None and parameter.is_floating_point():
                 _convert(parameter, self._dtype)
             _show_own_values(parameter)
+
+
+def _number(parameter: Tensor) -> None:
+    _built[parameter] = _Built(next(_numbers))
+    mark(parameter)
 
 
 def is_sharded(parameter: Tensor) -> bool:
@@ -216,13 +220,19 @@ def make_whole(parameter: Tensor) -> None:
         Init._open[-1]._whole.append(weakref.ref(parameter))
 
 
-def hand_over(model: nn.Module) -> None:
-    """For `initialize`, which would take `ds_tensor` for a user's view, and widen all half weights at once."""
+def take_in(parameter: Tensor) -> None:
+    """As if it had been built under `Init`. Every rank calls this."""
+    _number(parameter)
+    shard([parameter])
+
+
+def hand_over(model: nn.Module, half: torch.dtype | None) -> None:
+    """For `initialize`, which would take `ds_tensor` for a user's view, and convert all weights at once."""
     for parameter in (each for each in model.parameters() if each in _built):
         vars(parameter).pop("ds_tensor", None)
         _built[parameter].is_handed_over = True
-        if is_sharded(parameter) and parameter.dtype in HALF_TYPES:
-            _convert(parameter, torch.float32)
+        if is_sharded(parameter) and parameter.dtype in (torch.float32, *HALF_TYPES):
+            _convert(parameter, half if half and not parameter.requires_grad else torch.float32)
 
 
 def _convert(parameter: Tensor, dtype: torch.dtype) -> None:
