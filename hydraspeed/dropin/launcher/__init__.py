@@ -1,0 +1,1 @@
+"""`hydraspeed exec`, in the place of DeepSpeed's launcher."""
