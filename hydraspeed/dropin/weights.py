@@ -1,7 +1,6 @@
 """The ways in which a script gets an engine's weights, apart from a checkpoint."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +40,7 @@ class Weights(Getters):
 
         if is_sharded:
             state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
-            world.raise_on_all(lambda: None if state is None else write(state))
+            world.raise_on_all(lambda: write(state or {}) if world.rank == 0 else None)
         elif world.rank == 0:
             write(self._rounded(self.module_state_dict(exclude_frozen_parameters, keep_vars=True)))
         return True
@@ -51,16 +50,23 @@ class Weights(Getters):
     def _zero3_consolidated_16bit_state_dict(
         self, exclude_frozen_parameters: bool = False
     ) -> dict[str, Any] | None:
-        """Private in DeepSpeed, and yet what scripts hand to `save_pretrained`. Only rank 0 gets it."""
-        engine = self._engine
+        """Private in DeepSpeed, and yet what scripts hand to `save_pretrained`. As there, it is rank 0's.
+
+        The others get an adapter's weights, since peft would set out to gather them if it were given None.
+        """
+        engine, kept = self._engine, {}
         state = self._without_frozen(common_state(engine), exclude_frozen_parameters)
+        if engine.world.rank == 0:
+            kept = state
+        elif hasattr(self.module, "peft_config"):
+            kept = self._without_frozen(dict(state), excludes=True)
+        wanted, wholes = set(map(id, kept.values())), dict[int, Tensor | None]()
         with engine.gathered() as weights:
-            if engine.world.rank == 0:
-                return self._rounded(state, lambda each: weights[each] if engine.table.get(each) else each)
-            for each in dict.fromkeys(each for each in state.values() if isinstance(each, Tensor)):
-                if engine.table.get(each):
-                    weights[each]
-        return None
+            for each in state.values():
+                if isinstance(each, Tensor) and id(each) not in wholes:
+                    whole = weights[each] if engine.table.get(each) else each
+                    wholes[id(each)] = self._copy_of(each, whole) if id(each) in wanted else None
+        return {name: wholes.get(id(each), each) for name, each in kept.items()} or None
 
     _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
 
@@ -74,24 +80,16 @@ class Weights(Getters):
             state.pop(name, None)
         return state
 
-    def _rounded(
-        self, state: dict[str, Any], read: Callable[[Tensor], Tensor] = Tensor.detach
-    ) -> dict[str, Any]:
-        """Copies on the host. Tied weights stay one tensor, and buffers keep their type."""
-        precision, copies = self._engine.settings.precision, {}
-        weights = dict(self.module.named_parameters(remove_duplicate=False))
-        for name, value in state.items():
-            if isinstance(value, Tensor) and (key := weights.get(name, value)) not in copies:
-                rounds = name in weights and value.is_floating_point() and precision != "fp32"
-                copies[key] = (
-                    read(value)
-                    .detach()
-                    .to("cpu", WIRE_DTYPES[precision] if rounds else value.dtype, copy=True)
-                )
-        return {
-            name: copies[weights.get(name, value)] if isinstance(value, Tensor) else value
-            for name, value in state.items()
-        }
+    def _rounded(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Tied weights stay one tensor."""
+        copies = {id(each): self._copy_of(each, each) for each in state.values() if isinstance(each, Tensor)}
+        return {name: copies.get(id(each), each) for name, each in state.items()}
+
+    def _copy_of(self, tensor: Tensor, values: Tensor) -> Tensor:
+        """On the host. Buffers keep their type."""
+        precision = self._engine.settings.precision
+        rounds = self._engine.table.get(tensor) and tensor.is_floating_point() and precision != "fp32"
+        return values.detach().to("cpu", WIRE_DTYPES[precision] if rounds else values.dtype, copy=True)
 
 
 def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") -> Any:

@@ -8,6 +8,8 @@ from torch import nn
 
 import hydraspeed
 from hydraspeed.dropin.zero.marks import whole_model
+from hydraspeed.engine.implicit import whole_access
+from hydraspeed.errors import TrainingError
 
 HALF = {"bf16": {"enabled": True}, "half_weights": True}
 
@@ -81,3 +83,17 @@ def test_on_the_whole_model_ranks_make_as_many_passes_as_they_like(ranks, gpus, 
             assert not any(unit.is_gathered for unit in engine._engine.assignment.fsdp.units)
 
     (gpus if simulated else ranks)(2).run(check)
+
+
+def test_full_tensor_on_one_rank_is_refused_where_it_would_hang(ranks):
+    """peft calls it when it saves."""
+
+    def check():
+        engine = hydraspeed.initialize(model=(model := layers()), config=at_stage(3))[0]
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(TrainingError, match="did not come"):
+            patch.setattr(whole_access, "PATIENCE_S", 0.2)
+            if engine.global_rank == 0:
+                model.state_dict()["0.0.weight"].full_tensor()
+            engine(torch.ones(256))
+
+    ranks(2).run(check)

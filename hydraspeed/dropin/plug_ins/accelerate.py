@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 from weakref import WeakKeyDictionary, proxy
 
@@ -47,7 +48,7 @@ def _amend_states(accelerate: Any) -> None:
 
 
 def _amend_steps(accelerate: Any) -> None:
-    wrapper = accelerate.utils.deepspeed.DeepSpeedOptimizerWrapper
+    wrapper = import_module("accelerate.utils.deepspeed").DeepSpeedOptimizerWrapper
 
     @around(accelerate.Accelerator, "_prepare_deepspeed")
     def prepare(original: Original, accelerator: Any, *given: Any) -> Any:

@@ -67,6 +67,26 @@ def amend_models(models: Any) -> None:
         finally:
             integration.set_hf_deepspeed_config(switch)
 
+    @around(models.PreTrainedModel, "save_pretrained")
+    def save(
+        original: Original,
+        model: Any,
+        save_directory: Any,
+        is_main_process: bool = True,
+        state_dict: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Only rank 0 is given the gathered weights. The others write nothing, and must not set out to gather."""
+        from hydraspeed.engine.implicit.sharded_weights import GuardedShard
+
+        if state_dict is None and torch.distributed.is_initialized() and torch.distributed.get_rank():
+            own = model.state_dict()
+            if any(isinstance(each, GuardedShard) for each in own.values()):
+                state_dict = {k: torch.empty(v.shape, dtype=v.dtype, device="meta") for k, v in own.items()}
+                is_main_process = False
+        return original(model, save_directory, is_main_process, state_dict, *args, **kwargs)
+
 
 def amend_inputs(trainer: Any) -> None:
     @around(trainer.Trainer, "_prepare_input")

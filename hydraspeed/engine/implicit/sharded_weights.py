@@ -109,7 +109,9 @@ class GuardedShard(_StandsForParameter, DTensor):
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         """`full_tensor` comes here."""
-        self._origin.require_whole_mean()
+        origin = self._origin
+        origin.require_whole_mean()
+        origin.access.meet_for(origin.parameter, origin.is_gradient)
         return super().redistribute(*args, **kwargs)
 
 

@@ -66,6 +66,10 @@ class WholeAccess:
         whole = all_gather_whole(dtensor, self._exchange).detach()
         return whole.div_(self._loss_scale.value) if is_gradient else whole
 
+    def meet_for(self, parameter: ShardedParameter, is_gradient: bool) -> None:
+        """Before a DTensor's own collective, in which a rank that came alone would hang."""
+        self.lockstep.meet(self._wait_for_all(parameter, is_gradient))
+
     def agree_on_edit(self, parameter: ShardedParameter, whole: Tensor) -> None:
         """Each rank keeps only its rows of an edited weight. So that they fit together, rank 0's edit counts."""
         self.lockstep.meet(f"{self._wait_for_all(parameter, is_gradient=False)}, to edit it")

@@ -134,6 +134,13 @@ def test_the_best_model_is_loaded_at_the_end(train, stage, lora):
     ours.agrees_with(train(0, lora=lora, arguments=arguments), atol=1e-4)
 
 
+@pytest.mark.parametrize("lora", [False, True])
+def test_every_rank_may_call_save_pretrained_with_the_gathered_state(train, lora):
+    ours = train(2, config(3), lora=lora, every_rank_saves=True).ran_on(2, 3)
+    [file] = ours.folder.glob("again/*.safetensors")
+    torch.testing.assert_close(load_file(file), ours.weights, rtol=0, atol=0)
+
+
 def test_a_checkpoint_has_zero_to_fp32(train, tmp_path):
     ours = train(2, config(3), arguments={"save_strategy": "steps", "save_steps": 4}).ran_on(2, 3)
     command = [sys.executable, "zero_to_fp32.py", ".", tmp_path, "--safe_serialization"]

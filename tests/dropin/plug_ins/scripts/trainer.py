@@ -3,7 +3,8 @@ import torch
 import transformers
 from outcome import options, record
 
-given = options(kind="lm", lora=False, resize=False, fresh=False, resume=None, own=None, arguments={})
+switches = dict.fromkeys(("lora", "resize", "fresh", "every_rank_saves"), False)
+given = options(**switches, kind="lm", resume=None, own=None, arguments={})
 arguments = transformers.Seq2SeqTrainingArguments(
     **{
         "output_dir": "out",
@@ -65,6 +66,9 @@ trainer = (transformers.Seq2SeqTrainer if given.kind == "seq2seq" else transform
 )
 trainer.train(resume_from_checkpoint=given.resume)
 trainer.save_model("final")
+if given.every_rank_saves:
+    state = trainer.accelerator.get_state_dict(trainer.model_wrapped)
+    model.save_pretrained("again", state_dict=state, is_main_process=trainer.is_world_process_zero())
 predicted = trainer.predict(trainer.eval_dataset)
 record(
     trainer.accelerator,
