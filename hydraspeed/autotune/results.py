@@ -22,12 +22,17 @@ def describe(space: Space, candidate: Candidate) -> str:
 
 
 def trial_line(space: Space, candidate: Candidate, result: Result) -> dict[str, Any]:
+    return line_of(candidate, space.overrides(candidate), result)
+
+
+def line_of(candidate: Candidate, overrides: list[str], result: Result) -> dict[str, Any]:
+    """The last two overrides are the sizes."""
     line = {
         "mbs": candidate.mbs,
         "gas": candidate.gas,
         "batch_size": candidate.batch_size,
         "same_gas": list(candidate.same_gas),
-        "overrides": space.overrides(candidate),
+        "overrides": overrides,
         "status": result.status,
         "reason": result.reason and scrub(result.reason),
     }

@@ -31,7 +31,7 @@ def main(words: Sequence[str] | None = None) -> int:
     is_the_program, words = words is None, sys.argv[1:] if words is None else words
     if words and words[0] == "exec":
         # The process is the script's from here: its path, its flags, its errors and its exit status.
-        return int(import_module("hydraspeed.dropin.launcher.command").exec_script(words[1:]))
+        return int(import_module("hydraspeed.dropin.command").exec_script(words[1:]))
     with fork_server.lifetime(may_fork=is_the_program):
         return _run(words)
 

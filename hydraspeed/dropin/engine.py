@@ -14,10 +14,8 @@ from torch.utils.data import DistributedSampler
 
 from hydraspeed.dropin.config import DeepSpeedConfig
 from hydraspeed.dropin.gradients import ScriptGradients
-from hydraspeed.dropin.imports.finder import is_answering
 from hydraspeed.dropin.loader import Loader, build_loader
 from hydraspeed.dropin.optimizer import StepHooks, guard_optimizer, require_same_optimizer, show_loss_scale
-from hydraspeed.dropin.weight_files import leave_converter
 from hydraspeed.dropin.weights import Weights
 from hydraspeed.dropin.zero.marks import owner_of, register
 from hydraspeed.engine.checkpoint.checkpointer import Checkpointer
@@ -50,6 +48,8 @@ class DeepSpeedEngine(Weights, nn.Module):
         self.training_dataloader = loader
         self.micro_steps = 0
         self.is_compiled = False
+        self.on_save: list[Callable[[Path], None]] = []
+        self.after_step: list[Callable[[], None]] = []
         self.config = described.values
         self._engine, self._described, self._collate_fn = engine, described, collate_fn
         self._mbs, self._gas = described.mbs_and_gas(engine.world.size)
@@ -114,11 +114,12 @@ class DeepSpeedEngine(Weights, nn.Module):
         with hooks.held_back():
             self._applied = self._engine.step()
         show_loss_scale(self._engine, overflow=not self._applied)
-        if not self._applied:
-            return
-        hooks.run("post")
-        if self.lr_scheduler is not None:
-            self.lr_scheduler.step(**(lr_kwargs or {}))
+        if self._applied:
+            hooks.run("post")
+            if self.lr_scheduler is not None:
+                self.lr_scheduler.step(**(lr_kwargs or {}))
+        for listener in self.after_step:
+            listener()
 
     def clip_gradients(self, limit: float | None) -> float:
         """Between the step's last `backward` and `step`. Returns the norm from before. Every rank calls this."""
@@ -217,8 +218,8 @@ class DeepSpeedEngine(Weights, nn.Module):
             mark_latest=save_latest,
             skip_frozen=exclude_frozen_parameters,
         )
-        if is_answering() and self.global_rank == 0:
-            leave_converter(Path(save_dir))
+        for listener in self.on_save:
+            listener(Path(save_dir))
         if not background:
             self._checkpointer.wait()
         return True

@@ -26,6 +26,7 @@ from hydraspeed.dropin.loader import Loader, build_loader
 from hydraspeed.dropin.optimizer import require_same_optimizer, require_whole_state
 from hydraspeed.dropin.plug_ins.versions import calling_library, require_supported_caller
 from hydraspeed.dropin.schedulers import build_scheduler
+from hydraspeed.dropin.weight_files import leave_converter
 from hydraspeed.dropin.zero.construction import hand_over
 from hydraspeed.dropin.zero.leaves import blocks_outside_leaves
 from hydraspeed.dropin.zero.release import release
@@ -35,6 +36,7 @@ from hydraspeed.errors import ConfigError
 from hydraspeed.optim import muon_as_in_deepspeed
 
 _log = logging.getLogger("hydraspeed")
+on_new_engine: list[Callable[[DeepSpeedEngine], None]] = []
 _ADDED_BY_ACCELERATE = ("steps_per_print", "zero_allow_untested_optimizer")
 
 
@@ -110,6 +112,10 @@ def initialize(
         hand_over(model, half=WIRE_DTYPES[precision] if settings.half_weights else None)
         core = ImplicitEngine(model, built, world, settings, blocks_outside_leaves(model))
     engine = DeepSpeedEngine(core, described, scheduler, loader, collate_fn)
+    if is_answering() and world.rank == 0:
+        engine.on_save.append(leave_converter)
+    for listener in on_new_engine:
+        listener(engine)
     # TRL's further engines get a copy of the config that has been spoken of.
     if world.rank == 0 and calling_library() != "trl":
         _name_ignored_keys(idle, described.foreign)

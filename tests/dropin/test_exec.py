@@ -9,6 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from hydraspeed.dropin.launcher.flags import interpret, make_parser
+from hydraspeed.errors import ConfigError
 from tests.commands import COLD, Process, here, run, wait_for
 
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
@@ -84,8 +86,12 @@ def test_a_failure_looks_as_it_does_under_python(script, tmp_path, text):
         (["nothing.py"], "no file 'nothing.py'"),
         (["--num_gpus", "0", __file__], "at least 1"),
         (["--num_gpus=2", __file__], "torchrun has done that"),
-        (["--hostfile=hosts", __file__], "--hostfile"),
-        (["--include", "localhost:0", __file__], "--include"),
+        (["--include", "localhost:0", __file__], "--include starts ranks"),
+        (["--autotuning", "tune", __file__], "--autotuning starts ranks"),
+        (["--hostfile=hosts", __file__, "a b"], f"-m hydraspeed exec {__file__} 'a b'"),
+        (["--num_nodes=3", "--num_gpus=8", __file__], "srun --nodes 3 --ntasks-per-node 8 python -m"),
+        (["--no_ssh", "--master_addr=first", __file__], "--rdzv-endpoint first:29500"),
+        (["--bind_cores_to_rank", __file__], "srun --cpu-bind"),
     ],
 )
 def test_bad_commands_are_refused(monkeypatch, words, expected):
@@ -93,6 +99,71 @@ def test_bad_commands_are_refused(monkeypatch, words, expected):
     outcome = here("exec", *words)
     assert outcome.status == 2
     assert expected in outcome.output
+
+
+@pytest.mark.parametrize(
+    ("flags", "visible", "expected"),
+    [
+        ("--include localhost:3,1", "0,1,2,3", (2, "1,3")),
+        ("--include=localhost", "4,5", (2, "4,5")),
+        ("--exclude localhost:0", "0,1,2", (2, "1,2")),
+        ("--master_port 1234", "0,1,2", (3, "0,1,2")),
+        ("--no_local_rank", "", (1, None)),
+        ("-i localhost:4,5,6", "", (3, None)),
+        ("--module", "0,1", (None, None)),
+        ("--include localhost:2", "0,1", "there is no GPU 2"),
+        ("--include localhost:a", "0,1", "not of the form"),
+        ("--include other:0", "0,1", "torchrun --nnodes"),
+        ("--include a:0@b:0", "0,1", "several hosts"),
+        ("--exclude localhost", "0,1", "leaves no GPU"),
+        ("--include localhost:0 --num_gpus 1", "0,1", "Keep one"),
+        ("--master_port 70000", "", "from 1 to 65535"),
+    ],
+)
+def test_the_launchers_flags_choose_the_gpus(monkeypatch, flags, visible, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(visible.split(",")) * bool(visible))
+    words = [*flags.split(), __file__]
+    if isinstance(expected, str):
+        with pytest.raises(ConfigError, match=expected):
+            interpret(make_parser().parse_args(words), words)
+    else:
+        launch = interpret(make_parser().parse_args(words), words)
+        assert (launch.ranks, launch.variables.get("CUDA_VISIBLE_DEVICES")) == expected
+
+
+@pytest.mark.slow
+def test_a_module_runs_on_the_included_ranks_at_the_given_port(script, tmp_path):
+    script(
+        "import os, sys, deepspeed\nprint(__name__, sys.argv[1:], os.environ['MASTER_PORT'])", "pack/train.py"
+    )
+    flags = "--include localhost:0,1 --master_port 29123 --no_local_rank --enable_each_rank_log logs --module"
+    assert run("exec", *flags.split(), "pack.train", "-x", cwd=tmp_path).ok().output == ""
+    assert [each.read_text() for each in tmp_path.glob("logs/**/stdout.log")] == [
+        "__main__ ['-x'] 29123\n"
+    ] * 2
+    assert "no module 'nothing'" in run("exec", "--module", "nothing", cwd=tmp_path).output
+
+
+@pytest.mark.slow
+def test_accelerate_launch_reads_its_config_file(script, tmp_path):
+    text = """
+        import accelerate, torch
+
+        accelerator, model = accelerate.Accelerator(), torch.nn.Linear(2, 2)
+        loader = torch.utils.data.DataLoader(range(8), 2)
+        engine = accelerator.prepare(model, torch.optim.SGD(model.parameters()), loader)[0]
+        found = type(engine).__module__, accelerator.num_processes, engine.zero_optimization_stage()
+        accelerator.print("found", *found, engine.get_batch_info(), engine.bfloat16_enabled())
+    """
+    lines = ["compute_environment: LOCAL_MACHINE", "distributed_type: DEEPSPEED", "mixed_precision: bf16"]
+    lines += ["num_processes: 8", "deepspeed_config: {zero_stage: 3, gradient_accumulation_steps: 4}"]
+    words = ["exec", "accelerate", "launch", "--config_file", script("\n".join(lines), "zero3.yaml")]
+    outcome = run(
+        *words, "--num_processes=2", "--main_process_port=0", script(text), program=COLD, cwd=tmp_path
+    )
+    assert "found hydraspeed.dropin.engine 2 3 (16, 2, 4) True" in outcome.ok().output
+    assert "launcher standard" in run(*words, "--num_machines=2", "script.py", cwd=tmp_path).output
 
 
 @pytest.mark.slow

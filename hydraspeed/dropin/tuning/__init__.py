@@ -1,0 +1,1 @@
+"""`exec --autotuning`: our search, whose trials are short runs of the script."""
