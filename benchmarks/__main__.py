@@ -5,6 +5,7 @@ import sys
 
 NAMES = (
     "step_time",
+    "trainer",
     "release",
     "wire_bytes",
     "deltas",

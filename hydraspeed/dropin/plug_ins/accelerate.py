@@ -17,13 +17,13 @@ _steps_of: WeakKeyDictionary[Any, Steps] = WeakKeyDictionary()
 
 
 def amend(accelerate: Any) -> None:
-    _amend_states(accelerate)
+    amend_states(accelerate)
     _amend_steps(accelerate)
     # With offloading, it would put Adam in the place of any optimizer. Here every optimizer can run on the host.
     accelerate.accelerator.map_pytorch_optim_to_deepspeed = lambda optimizer: optimizer
 
 
-def _amend_states(accelerate: Any) -> None:
+def amend_states(accelerate: Any) -> None:
     kinds = accelerate.DistributedType
 
     @around(accelerate.PartialState, "_prepare_backend")
