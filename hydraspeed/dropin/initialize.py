@@ -60,6 +60,7 @@ def initialize(
     An optimizer or scheduler that is passed, itself or as a function that builds it, wins over the config's.
     """
     require_supported_caller()
+    is_accelerates = calling_library() == "accelerate"
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     world = init_world()
     described = world.raise_on_all(
@@ -78,6 +79,8 @@ def initialize(
             described.engine,
             precision=precision,
             half_weights=described.has_half_weights(by_default=is_answering()),
+            # A script's own loop may keep a CUDA graph, which would not wait for a weight.
+            overlap=is_accelerates if described.overlap is None else described.overlap,
             delta_gather=described.delta_gather,
             shard_size=described.shard_size(world.size),
         )

@@ -25,7 +25,7 @@ class _Zero(Section):
     offload_param: _Offload = _Offload()
     cpu_offload: bool = False
     cpu_offload_param: bool = False
-    overlap_gather: bool = False
+    overlap_gather: bool | None = None
     delta_gather: bool = False
     # Their defaults turn them off, and so does 0.
     zero_hpz_partition_size: Count = 1
@@ -94,6 +94,7 @@ class DeepSpeedConfig:
     half_weights: bool | None
     # Whether DeepSpeed would convert the model.
     is_half: bool
+    overlap: bool | None
     delta_gather: bool
     optimizer: OptimizerRecipe | None
     scheduler: Schedule | TorchSchedule | None
@@ -141,7 +142,7 @@ def interpret(values: dict[str, Any]) -> DeepSpeedConfig:
         shard_size=_shard_size(keys.zero_optimization, idle),
         offload=_offload(keys.zero_optimization, idle),
         precision=_precision(keys),
-        overlap=keys.zero_optimization.overlap_gather,
+        overlap=bool(keys.zero_optimization.overlap_gather),
         loss_scale=_loss_scale(keys.fp16),
     )
     for name, block in (("optimizer", keys.optimizer), ("scheduler", keys.scheduler)):
@@ -160,6 +161,7 @@ def interpret(values: dict[str, Any]) -> DeepSpeedConfig:
         engine=engine,
         half_weights=keys.half_weights,
         is_half=keys.fp16.enabled or keys.bf16.enabled,
+        overlap=keys.zero_optimization.overlap_gather,
         delta_gather=keys.zero_optimization.delta_gather,
         optimizer=optimizer,
         scheduler=scheduler,
