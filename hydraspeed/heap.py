@@ -1,16 +1,28 @@
-"""Hands the C heap's free pages back to the system."""
+"""When the C heap's free pages go back to the system."""
 
 import ctypes
+import os
 from contextlib import suppress
 
 import psutil
 
 _SLACK = 64 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def trim() -> None:
     with suppress(AttributeError):  # Only glibc has it.
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_freed_pages() -> None:
+    """glibc hands a pass's activations back, and the next pass pays for each page again: a tenth of a CPU's step."""
+    if not any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ):
+        with suppress(AttributeError):
+            mallopt = ctypes.CDLL(None).mallopt
+            # Setting either stops glibc from raising the first, whose highest value this is.
+            mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 class HeapTrimmer:

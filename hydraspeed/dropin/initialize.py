@@ -33,6 +33,7 @@ from hydraspeed.dropin.zero.release import release
 from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.engine.optim.kernels import fuse
 from hydraspeed.errors import ConfigError
+from hydraspeed.heap import keep_freed_pages
 from hydraspeed.optim import muon_as_in_deepspeed
 
 _log = logging.getLogger("hydraspeed")
@@ -117,6 +118,8 @@ def initialize(
     engine = DeepSpeedEngine(core, described, scheduler, loader, collate_fn)
     if is_answering() and world.rank == 0:
         engine.on_save.append(leave_converter)
+    if is_answering() and not world.accelerator.is_gpu and settings.stage < 3:
+        keep_freed_pages()
     for listener in on_new_engine:
         listener(engine)
     # TRL's further engines get a copy of the config that has been spoken of.
