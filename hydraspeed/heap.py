@@ -17,6 +17,7 @@ def trim() -> None:
 
 def keep_freed_pages() -> None:
     """glibc hands a pass's activations back, and the next pass pays for each page again: a tenth of a CPU's step."""
+    trim()  # What loading the model has left.
     if not any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ):
         with suppress(AttributeError):
             mallopt = ctypes.CDLL(None).mallopt
