@@ -1,6 +1,7 @@
 """The ways in which a script gets an engine's weights, apart from a checkpoint."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -54,12 +55,15 @@ class Weights(Getters):
 
         The others get an adapter's weights, since peft would set out to gather them if it were given None.
         """
-        engine, kept = self._engine, {}
-        state = self._without_frozen(common_state(engine), exclude_frozen_parameters)
-        if engine.world.rank == 0:
-            kept = state
-        elif hasattr(self.module, "peft_config"):
-            kept = self._without_frozen(dict(state), excludes=True)
+        engine, state = self._engine, common_state(self._engine)
+        is_adapted = hasattr(self.module, "peft_config")
+        trained = self._without_frozen(dict(state), excludes=True)
+        if is_adapted:
+            # peft saves them if they have been resized. Their new rows exist nowhere else.
+            tables = _embeddings_of(self.module)
+            trained |= {name: each for name, each in state.items() if id(each) in tables}
+        state = trained if exclude_frozen_parameters else state
+        kept = state if engine.world.rank == 0 else trained if is_adapted else {}
         wanted, wholes = set(map(id, kept.values())), dict[int, Tensor | None]()
         with engine.gathered() as weights:
             for each in state.values():
@@ -90,6 +94,14 @@ class Weights(Getters):
         precision = self._engine.settings.precision
         rounds = self._engine.table.get(tensor) and tensor.is_floating_point() and precision != "fp32"
         return values.detach().to("cpu", WIRE_DTYPES[precision] if rounds else values.dtype, copy=True)
+
+
+def _embeddings_of(model: Any) -> set[int]:
+    modules = []
+    for name in ("get_input_embeddings", "get_output_embeddings"):
+        with suppress(AttributeError, NotImplementedError):
+            modules.append(getattr(model, name)())
+    return {id(each) for module in modules if module is not None for each in module.parameters()}
 
 
 def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") -> Any:

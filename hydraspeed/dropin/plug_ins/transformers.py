@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from hydraspeed.dropin.plug_ins.amending import around
 
@@ -68,24 +69,14 @@ def amend_models(models: Any) -> None:
             integration.set_hf_deepspeed_config(switch)
 
     @around(models.PreTrainedModel, "save_pretrained")
-    def save(
-        original: Original,
-        model: Any,
-        save_directory: Any,
-        is_main_process: bool = True,
-        state_dict: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        """Only rank 0 is given the gathered weights. The others write nothing, and must not set out to gather."""
+    def save(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """Only rank 0 is given the gathered weights. The others have nothing to write, and would set out to gather."""
         from hydraspeed.engine.implicit.sharded_weights import GuardedShard
 
-        if state_dict is None and torch.distributed.is_initialized() and torch.distributed.get_rank():
-            own = model.state_dict()
-            if any(isinstance(each, GuardedShard) for each in own.values()):
-                state_dict = {k: torch.empty(v.shape, dtype=v.dtype, device="meta") for k, v in own.items()}
-                is_main_process = False
-        return original(model, save_directory, is_main_process, state_dict, *args, **kwargs)
+        has_none = kwargs.get("state_dict", ...) is None and dist.is_initialized() and dist.get_rank()
+        if has_none and any(isinstance(each, GuardedShard) for each in model.parameters()):
+            return None
+        return original(model, *args, **kwargs)
 
 
 def amend_inputs(trainer: Any) -> None:

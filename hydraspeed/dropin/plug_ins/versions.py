@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from hydraspeed.errors import ConfigError
 
-TESTED = {"accelerate": ">=1.13,<1.17", "transformers": ">=5.5,<5.28", "trl": ">=1.0,<1.22"}
+TESTED = {"accelerate": ">=1.14,<1.17", "transformers": ">=5.12,<5.28", "trl": ">=1.10,<1.22"}
 _LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
 
 
