@@ -40,6 +40,7 @@ from hydraspeed.train.workload import Workload
 
 RELEASE = "81a32c3"
 OWN_CONF = Path(__file__).parent / "conf"
+SCRIPT = [str(Path(__file__).with_name("deepspeed_script.py")), "--deepspeed_config", "config.json"]
 # Each task with its global batch, on two ranks.
 TASKS = {"lm": 32, "word2vec": 128, "crowded": 1024}
 KNEES = (8, 15, 21, 31, 62, 200)
@@ -79,6 +80,15 @@ def cost(scratch: Path) -> None:
     seconds, launches = deepspeed_tuner(scratch)
     label = f"DeepSpeed's tuner ({seconds:.0f} s for {launches} launches)"
     harness.report(label, [sweep / seconds for sweep in sweeps], at_most=0.1)
+    # The same script. We keep the global batch, so the config has to name it.
+    (scratch / "config.json").write_text(
+        json.dumps(read_json(scratch / "config.json") | {"train_batch_size": 32})
+    )
+    command = [sys.executable, "-m", "hydraspeed", "exec", "--autotuning=tune", "--num_gpus=2", *SCRIPT]
+    ours = [seconds_of(command, scratch) for _ in range(3)]
+    sizes = trials_run(scratch / "autotuning_results")
+    harness.say(f"exec --autotuning takes {statistics.median(ours):.1f} s for {sizes} sizes. Against")
+    harness.report(label, [each / seconds for each in ours])
 
 
 def deepspeed_tuner(scratch: Path) -> tuple[float, int]:
@@ -98,7 +108,6 @@ def deepspeed_tuner(scratch: Path) -> tuple[float, int]:
         "autotuning": tuning,
     }
     (scratch / "config.json").write_text(json.dumps(config))
-    script = [str(Path(__file__).with_name("deepspeed_script.py")), "--deepspeed_config", "config.json"]
     launcher = [
         str(Path(sys.executable).with_name("deepspeed")),
         "--autotuning=tune",
@@ -106,7 +115,7 @@ def deepspeed_tuner(scratch: Path) -> tuple[float, int]:
         "--num_gpus=2",
     ]
     os.environ["LOCAL_SIZE"] = "2"  # How many devices DeepSpeed takes a CPU for.
-    seconds = seconds_of([*launcher, *script], scratch)
+    seconds = seconds_of([*launcher, *SCRIPT], scratch)
     if not list(scratch.glob("autotuning_results/*/metrics.json")):
         raise RuntimeError("DeepSpeed's tuner measured nothing.")
     return seconds, len(list(scratch.glob("autotuning_results/*/exp.json")))
