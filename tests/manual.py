@@ -32,7 +32,9 @@ def arguments(line):
 # The commands that test_manual.py leaves to a test that has what they need: by page, and by a pattern in the line.
 ELSEWHERE = {
     "launch/test_slurm.py::test_the_manuals_command_on_the_nodes_that_there_are": ("", "train launch=slurm"),
-    "dropin/test_exec.py::test_the_manuals_commands_train_on_two_ranks": ("", "hydraspeed exec"),
+    "dropin/test_exec.py::test_the_manuals_commands_train_on_two_ranks": ("", "exec .*--deepspeed_config"),
+    "dropin/test_exec.py::test_accelerate_launch_reads_its_config_file": ("", "exec accelerate"),
+    "dropin/test_autotuning.py::test_a_trainer_script_needs_no_mappings": ("", "exec .*--deepspeed ds"),
     "tasks/test_hf_lm.py::test_the_manuals_commands_train_and_export": ("", "hf_lm|my_model"),
     "tasks/test_lora.py::test_the_readmes_commands_train_and_export": ("README.md", "tuned"),
     "tasks/test_lora.py::test_the_manuals_page_leads_to_a_model_that_answers": ("chat.md", "hydraspeed "),

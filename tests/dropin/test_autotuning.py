@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -119,7 +120,7 @@ def test_a_signal_in_mid_trial_leaves_nothing(tune, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_trainer_script_needs_no_mappings(tmp_path):
+def test_a_trainer_script_needs_no_mappings(tmp_path, manuals_lines):
     (tmp_path / "train.py").write_text(
         "import torch, transformers\n"
         "[given] = transformers.HfArgumentParser(transformers.TrainingArguments).parse_args_into_dataclasses()\n"
@@ -129,10 +130,10 @@ def test_a_trainer_script_needs_no_mappings(tmp_path):
     )
     save_model(tmp_path / "model")
     config = {MBS: "auto", GAS: "auto", "train_batch_size": "auto", "zero_optimization": {"stage": [1, 3]}}
-    (tmp_path / "ds.json").write_text(json.dumps(config))
-    words = "exec --autotuning=tune --num_gpus=2 train.py --deepspeed=ds.json --output_dir out --save_steps 1"
-    sizes = "--per_device_train_batch_size 1 --gradient_accumulation_steps 4"
-    outcome = run(*words.split(), *sizes.split(), program=COLD, cwd=tmp_path).ok()
+    (tmp_path / "ds_config.json").write_text(json.dumps(config))
+    tuning, training = (line.split()[3:] for line in sorted(manuals_lines))
+    sizes = ["--per_device_train_batch_size", 1, "--gradient_accumulation_steps", 4]
+    outcome = run(*tuning, "--output_dir=out", "--save_steps=1", *sizes, program=COLD, cwd=tmp_path).ok()
     assert not (tmp_path / "out").exists()
     trials = lines(tmp_path / "autotuning_results" / "trials.jsonl")
     assert {line["batch_size"] for line in trials} == {8}
@@ -146,6 +147,9 @@ def test_a_trainer_script_needs_no_mappings(tmp_path):
         str(4 // best[MBS]),
     ]
     assert outcome.printed_command()[-4:] == expected
+    shutil.copy(tmp_path / "autotuning_results" / "ds_config_optimal.json", tmp_path / "ds_config.json")
+    run(*training, *expected, "--max_steps=2", cwd=tmp_path).ok()
+    assert (tmp_path / "out" / "checkpoint-2" / "zero_to_fp32.py").exists()
 
 
 @pytest.mark.parametrize(

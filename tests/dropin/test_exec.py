@@ -146,7 +146,7 @@ def test_a_module_runs_on_the_included_ranks_at_the_given_port(script, tmp_path)
 
 
 @pytest.mark.slow
-def test_accelerate_launch_reads_its_config_file(script, tmp_path):
+def test_accelerate_launch_reads_its_config_file(script, tmp_path, manuals_lines):
     text = """
         import accelerate, torch
 
@@ -157,13 +157,15 @@ def test_accelerate_launch_reads_its_config_file(script, tmp_path):
         accelerator.print("found", *found, engine.get_batch_info(), engine.bfloat16_enabled())
     """
     lines = ["compute_environment: LOCAL_MACHINE", "distributed_type: DEEPSPEED", "mixed_precision: bf16"]
-    lines += ["num_processes: 8", "deepspeed_config: {zero_stage: 3, gradient_accumulation_steps: 4}"]
-    words = ["exec", "accelerate", "launch", "--config_file", script("\n".join(lines), "zero3.yaml")]
-    outcome = run(
-        *words, "--num_processes=2", "--main_process_port=0", script(text), program=COLD, cwd=tmp_path
+    lines += ["num_processes: 2", "deepspeed_config: {zero_stage: 3, gradient_accumulation_steps: 4}"]
+    script("\n".join([*lines, "main_process_port: 0"]), "zero3.yaml")
+    script(text, "train.py")
+    words = manuals_lines[0].split()[3:]
+    assert (
+        "found hydraspeed.dropin.engine 2 3 (16, 2, 4) True"
+        in run(*words, program=COLD, cwd=tmp_path).ok().output
     )
-    assert "found hydraspeed.dropin.engine 2 3 (16, 2, 4) True" in outcome.ok().output
-    assert "launcher standard" in run(*words, "--num_machines=2", "script.py", cwd=tmp_path).output
+    assert "launcher standard" in run(*words[:-1], "--num_machines=2", "train.py", cwd=tmp_path).output
 
 
 @pytest.mark.slow
