@@ -94,6 +94,15 @@ class Trial:
     def _engine(self) -> Iterator[Engine]:
         """It leaves the weights as they were, since a task may hold its model and give it again."""
         workload, settings, before = self._workload, self._settings, {}
+        may_hold = settings.given_task or not workload.task.is_explicit_at(settings.zero.stage)
+        # Half weights would be left rounded, and with deltas also trained.
+        if (
+            may_hold
+            and settings.on_devices(workload.world.have_bf16()).half_weights
+            and settings.zero.stage < 3
+        ):
+            real = (each for each in workload.model.parameters() if not each.is_meta)
+            before = {each: each.detach().to("cpu", copy=True) for each in real}
         engine = workload.build_engine(with_suited_rate(settings, workload))
         try:
             assert engine.optimizer is not None
@@ -101,14 +110,12 @@ class Trial:
                 # The update costs the same at any rate, but deltas do not.
                 for group in engine.optimizer.param_groups:
                     group["lr"] = 0.0
-            elif settings.given_task or not workload.task.is_explicit_at(settings.zero.stage):
-                trained = (entry.parameter for entry in engine.table if entry.parameter.requires_grad)
-                before = {each: each.detach().to("cpu", copy=True) for each in trained}
             yield engine
         finally:
             engine.close()
             for parameter, values in before.items():
-                parameter.detach().copy_(values)
+                # In place where it can be, since two may share their memory.
+                parameter.data = parameter.data.copy_(values) if parameter.dtype == values.dtype else values
 
     def _measure(self, engine: Engine) -> Result:
         stepper, error = self._warm_up(engine)

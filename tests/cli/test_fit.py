@@ -145,3 +145,18 @@ def test_a_refused_task_does_not_replace_the_stored_one(tmp_path):
         with pytest.raises(hydraspeed.errors.ConfigError, match=message):
             hydraspeed.fit([*words, "trainer.steps=2"], task)
     assert (tmp_path / "task.pickle").read_bytes() == before
+
+
+def test_tuning_with_half_weights_leaves_a_held_model_unrounded(ranks, tmp_path):
+    class Holding(Classifier):
+        def build_model(self):
+            if "model" not in vars(self):
+                self.model = super().build_model()
+            return self.model
+
+    words = [*PLAIN, "precision=bf16", "half_weights=true", "trainer.steps=1", "optim.lr=1e-9"]
+    for name, mbs in (("tuned", "auto"), ("plain", 10)):
+        ranks(1).run(
+            hydraspeed.fit, [*words, f"batch.mbs={mbs}", f"output_dir={tmp_path / name}"], task=Holding()
+        )
+    torch.testing.assert_close(weights(tmp_path / "tuned"), weights(tmp_path / "plain"), rtol=0, atol=1e-7)
