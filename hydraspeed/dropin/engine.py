@@ -48,8 +48,8 @@ class DeepSpeedEngine(Weights, nn.Module):
         self.training_dataloader = loader
         self.micro_steps = 0
         self.is_compiled = False
-        self.on_save: list[Callable[[Path], None]] = []
-        self.after_step: list[Callable[[], None]] = []
+        self._save_listeners: list[Callable[[Path], None]] = []
+        self._step_listeners: list[Callable[[], None]] = []
         self.config = described.values
         self._engine, self._described, self._collate_fn = engine, described, collate_fn
         self._mbs, self._gas = described.mbs_and_gas(engine.world.size)
@@ -118,21 +118,21 @@ class DeepSpeedEngine(Weights, nn.Module):
             hooks.run("post")
             if self.lr_scheduler is not None:
                 self.lr_scheduler.step(**(lr_kwargs or {}))
-        for listener in self.after_step:
+        for listener in self._step_listeners:
             listener()
 
-    def clip_gradients(self, limit: float | None) -> float:
+    def _clip_gradients(self, limit: float | None) -> float:
         """Between the step's last `backward` and `step`. Returns the norm from before. Every rank calls this."""
         self._require_usable()
         self._engine.grad_norm = self._gradients.clip(limit)
         return self._engine.grad_norm
 
-    def are_all_trained(self, parameters: list[Tensor]) -> bool:
+    def _are_all_trained(self, parameters: list[Tensor]) -> bool:
         """Whether none that is trained is missing."""
         table = self._engine.table
         return {entry for entry in table if entry.is_trained} <= set(map(table.get, parameters))
 
-    def note_grad_norm(self, norm: float) -> None:
+    def _note_grad_norm(self, norm: float) -> None:
         self._engine.grad_norm = norm
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -218,7 +218,7 @@ class DeepSpeedEngine(Weights, nn.Module):
             mark_latest=save_latest,
             skip_frozen=exclude_frozen_parameters,
         )
-        for listener in self.on_save:
+        for listener in self._save_listeners:
             listener(Path(save_dir))
         if not background:
             self._checkpointer.wait()

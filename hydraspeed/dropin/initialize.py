@@ -117,7 +117,7 @@ def initialize(
         core = ImplicitEngine(model, built, world, settings, blocks_outside_leaves(model))
     engine = DeepSpeedEngine(core, described, scheduler, loader, collate_fn)
     if is_answering() and world.rank == 0:
-        engine.on_save.append(leave_converter)
+        engine._save_listeners.append(leave_converter)
     if is_answering() and not world.accelerator.is_gpu and settings.stage < 3:
         keep_freed_pages()
     for listener in on_new_engine:

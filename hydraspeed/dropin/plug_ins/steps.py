@@ -41,7 +41,7 @@ class Steps:
         self.engine.backward(loss, **options)
         self._is_due, self._windows, self._norm = sync_gradients, self._windows + sync_gradients, None
         if sync_gradients and not self._clips:
-            self.engine.clip_gradients(None)  # Such a script may ask for `get_global_grad_norm()`.
+            self.engine._clip_gradients(None)  # Such a script may ask for `get_global_grad_norm()`.
 
     def clip(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
         self._clips = True
@@ -49,9 +49,9 @@ class Steps:
             # A part of the step's gradient, whose clipping would depend on the split. Or none is left.
             return torch.tensor(self.engine.get_global_grad_norm() or 0.0, device=self.engine.device)
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if norm_type != 2 or not self.engine.are_all_trained(listed):
+        if norm_type != 2 or not self.engine._are_all_trained(listed):
             return torch.nn.utils.clip_grad_norm_(listed, max_norm, norm_type)
-        norm = self.engine.clip_gradients(max_norm)
+        norm = self.engine._clip_gradients(max_norm)
         self._norm = norm if self._norm is None else self._norm
         return torch.tensor(norm, device=self.engine.device)
 
@@ -60,7 +60,7 @@ class Steps:
             return
         self.engine.step()
         if self._norm is not None:
-            self.engine.note_grad_norm(self._norm)
+            self.engine._note_grad_norm(self._norm)
         self._is_due, self._windows = False, 0
         if self._may_expect_clipping and not self._clips and self.get_global_grad_norm() > _DEFAULT_LIMIT:
             self._may_expect_clipping = False

@@ -119,7 +119,7 @@ class Probe:
         )
         self._passes = 0
         engine.module.register_forward_pre_hook(self._before_pass, with_kwargs=True)
-        engine.after_step.append(self._after_step)
+        engine._step_listeners.append(self._after_step)
 
     def _before_pass(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if torch.is_grad_enabled():
