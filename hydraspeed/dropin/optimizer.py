@@ -81,7 +81,8 @@ class _RefuseBareStep:
     def __call__(self, *_: object) -> None:
         if not self.sharded.is_stepping:
             raise TrainingError(
-                "Call engine.step(), not optimizer.step(): the engine averages the gradients."
+                "Call engine.step(), not optimizer.step(): the engine averages the gradients. Under Accelerate, "
+                "step the optimizer that prepare() has returned."
             )
 
 

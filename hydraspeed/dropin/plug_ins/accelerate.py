@@ -58,6 +58,7 @@ def _amend_steps(accelerate: Any) -> None:
             config["gradient_clipping"] = 0.0
             accelerator.deepspeed_plugin.leaves_clipping_open = True
         is_first = accelerator.deepspeed_engine_wrapped is None
+        _require_one_optimizer([each for each in given if not isinstance(each, wrapper)], is_first)
         prepared = original(accelerator, *given)
         if (theirs := accelerator.deepspeed_engine_wrapped) is None or not is_first:
             return prepared
@@ -67,7 +68,9 @@ def _amend_steps(accelerate: Any) -> None:
                 f"{theirs.engine.world_size} ranks. Start the script with `hydraspeed exec`."
             )
         is_open = getattr(accelerator.deepspeed_plugin, "leaves_clipping_open", False)
-        accelerator.deepspeed_engine_wrapped = steps = Steps(theirs.engine, is_open)
+        accelerator.deepspeed_engine_wrapped = steps = Steps(
+            theirs.engine, accelerator.gradient_state, is_open
+        )
         _steps_of.update({each: proxy(steps) for each in prepared if isinstance(each, wrapper)})
         return prepared
 
@@ -83,3 +86,20 @@ def _amend_steps(accelerate: Any) -> None:
     @around(wrapper, "zero_grad")
     def zero_grad(original: Original, optimizer: Any, set_to_none: bool | None = None) -> None:
         _steps_of[optimizer].zero_grad()
+
+
+def _require_one_optimizer(given: list[Any], is_first: bool) -> None:
+    """Accelerate would hand back any other as if it were prepared, and its weights would never be trained."""
+    count = sum(
+        isinstance(each, torch.optim.Optimizer) or type(each).__name__ == "DummyOptim" for each in given
+    )
+    if count > 1:
+        raise ConfigError(
+            f"prepare() was given {count} optimizers, and with DeepSpeed it keeps one. Use one optimizer with several "
+            "parameter groups, or an Accelerator for each model and its optimizer."
+        )
+    if count and not (is_first and any(isinstance(each, torch.nn.Module) for each in given)):
+        raise ConfigError(
+            "With DeepSpeed, an Accelerator trains the model of its first prepare(), with the optimizer that is given "
+            "in that call. Prepare the two together, and use another Accelerator for another pair."
+        )

@@ -7,6 +7,7 @@ two steps of two losses. Here `backward`, `clip_grad_norm_`, `step` and `zero_gr
 import warnings
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,11 +24,15 @@ _DEFAULT_LIMIT = 1.0
 
 
 class Steps:
-    def __init__(self, engine: DeepSpeedEngine, clipping_is_open: bool) -> None:
-        self.engine = engine
+    def __init__(self, engine: DeepSpeedEngine, gradient_state: Any, clipping_is_open: bool) -> None:
+        self.engine, self._state = engine, gradient_state
+        engine._engine.external_backward.divisor = 1  # Only Accelerate's own `backward` divides by gas.
+        # Has an entry once the engine has stepped. Not a method as the listener, which would keep the engine alive.
+        self._made: list[None] = []
+        engine._step_listeners.append(partial(self._made.append, None))
         self._may_expect_clipping = clipping_is_open
-        # Whether the last pass has ended a window of accumulation, and how many have since the last step.
-        self._is_due, self._windows = False, 0
+        # Whether the last pass has left a window of accumulation open, and how many have ended since the last step.
+        self._is_open, self._windows = False, 0
         self._clips = False
         # From before the script's clipping.
         self._norm: float | None = None
@@ -39,15 +44,17 @@ class Steps:
         self.require_steps(after=MOST_PASSES_WITHOUT_A_STEP)
         self.engine.set_gradient_accumulation_boundary(sync_gradients)
         self.engine.backward(loss, **options)
-        self._is_due, self._windows, self._norm = sync_gradients, self._windows + sync_gradients, None
+        self._made.clear()
+        self._is_open, self._windows, self._norm = not sync_gradients, self._windows + sync_gradients, None
         if sync_gradients and not self._clips:
             self.engine._clip_gradients(None)  # Such a script may ask for `get_global_grad_norm()`.
 
     def clip(self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
         self._clips = True
-        if not self._is_due:
-            # A part of the step's gradient, whose clipping would depend on the split. Or none is left.
+        if not self._state.sync_gradients:
+            # A part of the step's gradient, whose clipping would depend on the split.
             return torch.tensor(self.engine.get_global_grad_norm() or 0.0, device=self.engine.device)
+        self.engine.set_gradient_accumulation_boundary(True)
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         if norm_type != 2 or not self.engine._are_all_trained(listed):
             return torch.nn.utils.clip_grad_norm_(listed, max_norm, norm_type)
@@ -56,12 +63,18 @@ class Steps:
         return torch.tensor(norm, device=self.engine.device)
 
     def step(self) -> None:
-        if not self._is_due:
+        engine = self.engine
+        # A script for DeepSpeed may have called the engine's `step` itself.
+        is_made = bool(self._made)
+        self._made.clear()
+        if is_made or not self._state.sync_gradients:
             return
-        self.engine.step()
+        engine.set_gradient_accumulation_boundary(True)
+        engine.step()
+        self._made.clear()
         if self._norm is not None:
             self.engine._note_grad_norm(self._norm)
-        self._is_due, self._windows = False, 0
+        self._is_open, self._windows, self._norm = False, 0, None
         if self._may_expect_clipping and not self._clips and self.get_global_grad_norm() > _DEFAULT_LIMIT:
             self._may_expect_clipping = False
             if self.engine.global_rank == 0:
@@ -73,9 +86,9 @@ class Steps:
 
     def zero_grad(self) -> None:
         """Not in mid-window, where a script that calls it before each pass means to keep the earlier ones."""
-        if self._is_due:
+        if self._state.sync_gradients and not self._is_open:
             self.engine.zero_grad()
-            self._is_due, self._windows = False, 0
+            self._windows = 0
 
     def get_global_grad_norm(self) -> float:
         return self.engine.get_global_grad_norm() or 0.0

@@ -3,16 +3,19 @@
 import sys
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
 from hydraspeed.dropin.plug_ins.amending import around
+from hydraspeed.errors import ConfigError
 
 Original = Callable[..., Any]
 _DEFAULT_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused")
 # The Trainer requires these to equal its own arguments.
 _ITS_OWN = {"lr", "betas", "eps", "weight_decay"}
+_given: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
 
 
 def amend_integration(integration: Any) -> None:
@@ -21,11 +24,19 @@ def amend_integration(integration: Any) -> None:
         """It would drop an optimizer and a scheduler that the Trainer was given."""
         from accelerate.optimizer import AcceleratedOptimizer
 
+        from hydraspeed.dropin.engine import DeepSpeedEngine
+
         if inference:
             return original(trainer, num_training_steps, inference)
-        # What is wrapped is left from an earlier `train()`.
-        is_left = isinstance(trainer.optimizer, AcceleratedOptimizer)
-        optimizer, scheduler = (None, None) if is_left else (trainer.optimizer, trainer.lr_scheduler)
+        if isinstance(trainer.model_wrapped, DeepSpeedEngine):
+            raise ConfigError(
+                "With DeepSpeed, a Trainer cannot train() after it has evaluated or trained. Use eval_on_start=True, "
+                "or a new Trainer with the same model."
+            )
+        # What is wrapped is left from an attempt with a larger batch.
+        if not isinstance(trainer.optimizer, AcceleratedOptimizer):
+            _given[trainer] = trainer.optimizer, trainer.lr_scheduler
+        optimizer, scheduler = _given.get(trainer, (None, None))
         config = trainer.accelerator.state.deepspeed_plugin.hf_ds_config.config
         if optimizer is not None or _has_own_optimizer(trainer) or _repeats_the_arguments(config):
             config.pop("optimizer", None)
@@ -70,13 +81,22 @@ def amend_models(models: Any) -> None:
 
     @around(models.PreTrainedModel, "save_pretrained")
     def save(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-        """Only rank 0 is given the gathered weights. The others have nothing to write, and would set out to gather."""
+        """At stage 3 all ranks have to gather the weights, or none, and only rank 0 has anything to write."""
         from hydraspeed.engine.implicit.sharded_weights import GuardedShard
 
-        has_none = kwargs.get("state_dict", ...) is None and dist.is_initialized() and dist.get_rank()
-        if has_none and any(isinstance(each, GuardedShard) for each in model.parameters()):
-            return None
-        return original(model, *args, **kwargs)
+        if len(args) > 2 or not any(isinstance(each, GuardedShard) for each in model.state_dict().values()):
+            return original(model, *args, **kwargs)
+        if "state_dict" not in kwargs:
+            own, wholes = model.state_dict(keep_vars=True), dict[int, Any]()
+            for each in (
+                each for each in own.values() if isinstance(each, torch.Tensor) and id(each) not in wholes
+            ):
+                whole = each.detach().to("cpu", copy=True)
+                wholes[id(each)] = None if dist.get_rank() else whole
+            kwargs["state_dict"] = (
+                None if dist.get_rank() else {k: wholes.get(id(v), v) for k, v in own.items()}
+            )
+        return None if kwargs["state_dict"] is None and dist.get_rank() else original(model, *args, **kwargs)
 
 
 def amend_inputs(trainer: Any) -> None:

@@ -7,6 +7,7 @@ HABITS = {
     "no clipping": {},
     "a short last window": {"gas": 2, "clip": [0, 0.3, 2]},
     "its own count": {"own_count": 2, "clip": [0, 0.3, 2]},
+    "some bare passes": {"gas": 2, "bare": True, "clip": [0, 0.3, 2]},
     "two losses": {"gas": 2, "losses": 2},
     "clipping of a part": {"clip": [2, 0.3, 2]},
     "another norm": {"clip": [0, 0.1, float("inf")]},
@@ -64,6 +65,13 @@ def test_a_saved_state_goes_on_at_another_stage(script):
     first = script("loop", 2, config={"zero_stage": 3}, gas=2).ran_on(2, 3)
     second = script("loop", 2, config={"zero_stage": 1}, gas=2, resume=first.folder / "state").ran_on(2, 1)
     second.agrees_with(script("loop", 0, gas=2))
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"), [("together", "given 2 optimizers"), ("alone", "the two together")]
+)
+def test_an_optimizer_that_would_never_step_is_refused(script, second, expected):
+    assert expected in script("loop", 2, config={"zero_stage": 2}, second=second).output
 
 
 def test_a_script_that_never_steps_saves_nothing(script):

@@ -135,10 +135,15 @@ def test_the_best_model_is_loaded_at_the_end(train, stage, lora):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_every_rank_may_call_save_pretrained_with_the_gathered_state(train, lora):
+def test_every_rank_may_call_save_pretrained(train, lora):
     ours = train(2, config(3), lora=lora, every_rank_saves=True).ran_on(2, 3)
-    [file] = ours.folder.glob("again/*.safetensors")
-    torch.testing.assert_close(load_file(file), ours.weights, rtol=0, atol=0)
+    for name in ("again", "direct"):
+        [file] = ours.folder.glob(f"{name}/*.safetensors")
+        torch.testing.assert_close(load_file(file), ours.weights, rtol=0, atol=0)
+
+
+def test_training_after_an_evaluation_is_refused_with_the_way_out(train):
+    assert "eval_on_start=True" in train(2, config(3), scores_first=True).output
 
 
 def test_a_checkpoint_has_zero_to_fp32(train, tmp_path):

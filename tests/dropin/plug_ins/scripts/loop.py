@@ -5,7 +5,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 habits = {"gas": 1, "own_count": 1, "clip": None, "losses": 1, "early_zero": False, "steps": True}
-given = options(**habits, resume=None, cpu=False, precision=None)
+given = options(**habits, bare=False, second=None, resume=None, cpu=False, precision=None)
 plugin = accelerate.DeepSpeedPlugin(**given.config) if given.config else None
 accelerator = accelerate.Accelerator(
     gradient_accumulation_steps=given.gas,
@@ -20,6 +20,9 @@ data = torch.utils.data.TensorDataset(torch.randn(20, 6), 9 * torch.randn(20, 6)
 loader = torch.utils.data.DataLoader(data, 4 // accelerator.num_processes)
 optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2 * accelerator.num_processes, 0.5)
+other = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+if given.second:
+    accelerator.prepare(*{"together": [model, optimizer, other], "alone": [other]}[given.second], loader)
 model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
 if given.resume:
     accelerator.load_state(given.resume)
@@ -30,7 +33,8 @@ for epoch in range(bool(given.resume), 2):
             if given.early_zero:
                 optimizer.zero_grad()
             for power in range(given.losses):
-                accelerator.backward((model(inputs) - targets).abs().pow(2 - power).mean() / given.own_count)
+                backward = torch.Tensor.backward if given.bare and number % 3 else accelerator.backward
+                backward((model(inputs) - targets).abs().pow(2 - power).mean() / given.own_count)
             if not given.steps or (number % given.own_count and number < len(loader)):
                 continue
             if given.clip and accelerator.sync_gradients:

@@ -3,7 +3,7 @@ import torch
 import transformers
 from outcome import options, record
 
-switches = dict.fromkeys(("lora", "resize", "fresh", "every_rank_saves"), False)
+switches = dict.fromkeys(("lora", "resize", "fresh", "every_rank_saves", "scores_first"), False)
 given = options(**switches, kind="lm", resume=None, own=None, arguments={})
 arguments = transformers.Seq2SeqTrainingArguments(
     **{
@@ -64,11 +64,14 @@ if given.own:
 trainer = (transformers.Seq2SeqTrainer if given.kind == "seq2seq" else transformers.Trainer)(
     model, arguments, train_dataset=samples(24, 0), eval_dataset=samples(8, 1), optimizers=optimizers
 )
+if given.scores_first:
+    trainer.evaluate()
 trainer.train(resume_from_checkpoint=given.resume)
 trainer.save_model("final")
 if given.every_rank_saves:
     state = trainer.accelerator.get_state_dict(trainer.model_wrapped)
     model.save_pretrained("again", state_dict=state, is_main_process=trainer.is_world_process_zero())
+    model.save_pretrained("direct")
 predicted = trainer.predict(trainer.eval_dataset)
 record(
     trainer.accelerator,
