@@ -32,6 +32,9 @@ if not engine.global_rank:
     safetensors.torch.save_file({}, "out/new/first.safetensors")
     os.remove("out/stale")
 engine.save_checkpoint("out")
+engine.save_checkpoint("out/unfinished")
+if not engine.global_rank:
+    os.rename("out/unfinished", "out/renamed")
 time.sleep(given.wait)
 while engine.global_steps < given.steps:
     loss = engine(torch.randn(given.mbs, 3)).sum()
@@ -114,6 +117,9 @@ def test_a_signal_in_mid_trial_leaves_nothing(tune, tmp_path):
     before = snapshot(tmp_path / "out")
     with Process(*tune("--wait", 600), cwd=tmp_path) as command:
         wait_for((tmp_path / "out" / "latest").exists)
+        with (tmp_path / "out" / "log.txt").open("a") as log:
+            log.write("another job's line\n")
+        before[tmp_path / "out" / "log.txt"] += b"another job's line\n"
         command.process.terminate()
         assert command.finish().status == 143, command.finish().output
     assert snapshot(tmp_path / "out") == before
@@ -122,33 +128,38 @@ def test_a_signal_in_mid_trial_leaves_nothing(tune, tmp_path):
 @pytest.mark.slow
 def test_a_trainer_script_needs_no_mappings(tmp_path, manuals_lines):
     (tmp_path / "train.py").write_text(
-        "import torch, transformers\n"
+        "import datasets, torch, transformers\n"
         "[given] = transformers.HfArgumentParser(transformers.TrainingArguments).parse_args_into_dataclasses()\n"
         "model = transformers.AutoModelForCausalLM.from_pretrained('model')\n"
         "data = [dict.fromkeys(('input_ids', 'labels'), torch.arange(8))] * 64\n"
-        "transformers.Trainer(model, given, train_dataset=data).train()\n"
+        "datasets.Dataset.from_dict({'a': [1]}).to_json(f'kept{given.process_index}.jsonl')\n"
+        "stop = transformers.EarlyStoppingCallback()\n"
+        "transformers.Trainer(model, given, train_dataset=data, eval_dataset=data[:4], callbacks=[stop]).train()\n"
     )
     save_model(tmp_path / "model")
     config = {MBS: "auto", GAS: "auto", "train_batch_size": "auto", "zero_optimization": {"stage": [1, 3]}}
     (tmp_path / "ds_config.json").write_text(json.dumps(config))
     tuning, training = (line.split()[3:] for line in sorted(manuals_lines))
     sizes = ["--per_device_train_batch_size", 1, "--gradient_accumulation_steps", 4]
-    outcome = run(*tuning, "--output_dir=out", "--save_steps=1", *sizes, program=COLD, cwd=tmp_path).ok()
+    best = ["--eval_strategy=steps", "--eval_steps=1", "--save_steps=1", "--load_best_model_at_end"]
+    (tmp_path / "kept0.jsonl").write_text("earlier")
+    outcome = run(*tuning, "--output_dir=out", *best, *sizes, program=COLD, cwd=tmp_path).ok()
     assert not (tmp_path / "out").exists()
+    assert [each.read_text() for each in tmp_path.glob("kept*")] == ["earlier"]
     trials = lines(tmp_path / "autotuning_results" / "trials.jsonl")
     assert {line["batch_size"] for line in trials} == {8}
     assert {line["status"] for line in trials if "stage=3" in line["overrides"]} == {"skipped"}
     assert sum(line["status"] == "ok" for line in trials) > 1
-    best = json.loads((tmp_path / "autotuning_results" / "ds_config_optimal.json").read_text())
+    winner = json.loads((tmp_path / "autotuning_results" / "ds_config_optimal.json").read_text())
     expected = [
         "--per_device_train_batch_size",
-        str(best[MBS]),
+        str(winner[MBS]),
         "--gradient_accumulation_steps",
-        str(4 // best[MBS]),
+        str(4 // winner[MBS]),
     ]
     assert outcome.printed_command()[-4:] == expected
     shutil.copy(tmp_path / "autotuning_results" / "ds_config_optimal.json", tmp_path / "ds_config.json")
-    run(*training, *expected, "--max_steps=2", cwd=tmp_path).ok()
+    run(*training, *expected, *best, "--max_steps=2", cwd=tmp_path).ok()
     assert (tmp_path / "out" / "checkpoint-2" / "zero_to_fp32.py").exists()
 
 

@@ -29,6 +29,8 @@ from hydraspeed.plan.forecast import USABLE_MEMORY
 from hydraspeed.private.torch import tree_leaves
 from hydraspeed.tracking.memory import capacity_mb, peak_mb
 
+# As argparse does.
+REFUSED_ARGUMENTS = "The script ended with: 2"
 # What is slow to import, and safe to fork after.
 _HEAVY = re.compile(
     r"accelerate|datasets|peft|torchvision|trl\.trainer\.\w+|transformers\.(trainer\w*|models\.\w+\.modeling_\w+)"
@@ -85,7 +87,10 @@ class Probe:
             vars(arguments).update(
                 output_dir=str(self.scratch / "output"),
                 report_to="none",
-                **dict.fromkeys(("save_strategy", "eval_strategy"), "no"),
+                save_strategy="no",
+                # Not turned off, since early stopping and some schedules insist on it.
+                eval_delay=float("inf"),
+                metric_for_best_model=arguments.metric_for_best_model or "loss",
                 **dict.fromkeys(("push_to_hub", "load_best_model_at_end", "eval_on_start"), False),
                 resume_from_checkpoint=None,
             )

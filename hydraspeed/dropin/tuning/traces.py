@@ -1,17 +1,21 @@
 """Takes back what a trial's script has written. Its ranks note each path before they change it."""
 
+import builtins
 import hashlib
+import io
 import os
 import shutil
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
+from hydraspeed.dropin.plug_ins.amending import around
 from hydraspeed.errors import TrainingError
 from hydraspeed.files import append_line, cache_folder, read_lines
 
@@ -49,6 +53,18 @@ class Traces:
     def follow(self) -> None:
         """In a rank, for the rest of its life."""
         sys.addaudithook(self._on_event)
+        around(builtins, "open")(self._open)
+        around(io, "open")(self._open)
+
+    def _open(
+        self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any
+    ) -> Any:
+        """What is appended goes aside. Other programs may be appending too, and an undo would take their lines."""
+        if "a" in mode and "+" not in mode and isinstance(file, str | os.PathLike) and Path(file).is_file():
+            path = Path(file).resolve()
+            if not path.is_relative_to(self._scratch) and path not in self._noted() and not _is_caching():
+                file = self._scratch / "appended"
+        return original(file, mode, *args, **kwargs)
 
     def before_writing(self, path: Any) -> None:
         """For writers in native code, of which Python knows nothing."""
@@ -58,8 +74,10 @@ class Traces:
         """Once the ranks have ended."""
         for path, was_there in reversed(self._noted().items()):
             if was_there:
-                path.unlink(missing_ok=True)
-                shutil.move(self._backup_of(path), path)
+                # Into the same file, which others may hold open.
+                if (backup := self._backup_of(path)).is_symlink() or path.is_symlink():
+                    path.unlink(missing_ok=True)
+                shutil.copy2(backup, path, follow_symlinks=False)
             elif path.is_symlink() or not path.is_dir():
                 with suppress(FileNotFoundError, NotADirectoryError):
                     path.unlink()
@@ -83,6 +101,9 @@ class Traces:
                 for each in (arguments[place] for place in places):
                     if isinstance(each, str | bytes | os.PathLike):
                         self._note(Path(os.fsdecode(each)), is_removed, follows_links=event == "open")
+            if event == "os.rename" and (source := Path(os.fsdecode(arguments[0]))).is_dir():
+                for folder in (each for each in source.rglob("*") if each.is_dir()):
+                    self._note(Path(os.fsdecode(arguments[1]), folder.relative_to(source)), False, False)
         finally:
             self._busy.now = False
 
@@ -117,5 +138,11 @@ class Traces:
 
 
 def _is_caching() -> bool:
-    modules = (frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(each.startswith(_CACHING) for each in modules)
+    """By the call that the script has made into such a library: `save_to_disk` and `to_json` write its own files."""
+    calls = [
+        frame.f_code.co_name
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if (frame.f_globals.get("__name__") or "").startswith(_CACHING)
+        and "-packages" in frame.f_code.co_filename
+    ]
+    return bool(calls) and not any(each.startswith(("to_", "save_", "export")) for each in calls[-2:])

@@ -19,6 +19,7 @@ from hydraspeed.config.secrets import scrub
 from hydraspeed.dropin.imports.finder import answer_deepspeed
 from hydraspeed.dropin.launcher.flags import Launch
 from hydraspeed.dropin.launcher.ranks import start_ranks
+from hydraspeed.dropin.tuning.probe import REFUSED_ARGUMENTS
 from hydraspeed.dropin.tuning.space import GAS, MBS, Space
 from hydraspeed.dropin.tuning.trials import Found, Trials
 from hydraspeed.errors import ConfigError, TrainingError
@@ -140,6 +141,11 @@ class Tuner:
         return result
 
     def _judge(self, candidate: Candidate, found: Found) -> Result:
+        if found.get("error") == REFUSED_ARGUMENTS and self._first["is_trainers"]:
+            raise ConfigError(
+                f"The script has refused its arguments: see {found['log']}. Name its own flags in the config: "
+                f'"autotuning": {{"arg_mappings": {{"{MBS}": "--its_flag", "{GAS}": "--its_other_flag"}}}}'
+            )
         if "status" in found:
             return Result(found["status"], found["error"].splitlines()[0][:400], log=found["log"])
         self._require_same_batch(candidate, found)
@@ -181,7 +187,11 @@ class Tuner:
         return found
 
     def _command(self, config: Path, stage: int, candidate: Candidate | None) -> list[str]:
-        return self._space.command(config, stage, candidate, self._first.get("is_trainers", False))
+        # A script with a parser of its own may not know the Trainer's flags.
+        needs_flags = (
+            candidate is not None and self._first["is_trainers"] and candidate.mbs != self._first["mbs"]
+        )
+        return self._space.command(config, stage, candidate, needs_flags)
 
     def _overrides(self, candidate: Candidate) -> list[Any]:
         stages = self._space.stages
