@@ -22,6 +22,7 @@ from hydraspeed.engine.checkpoint.checkpointer import Checkpointer
 from hydraspeed.engine.checkpoint.reader import open_checkpoint
 from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.engine.model.half_weights import HALF_TYPES
+from hydraspeed.engine.model.hooks import eager
 from hydraspeed.errors import ConfigError, TrainingError
 
 
@@ -76,10 +77,7 @@ class DeepSpeedEngine(Weights, nn.Module):
         weakref.finalize(self, engine.close).atexit = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        engine = self._engine
-        # The model may have gone on to a newer engine.
-        if not engine.close.alive and (owner := owner_of(next(self.module.parameters()))):
-            engine = owner[0]
+        engine = self._current_engine()
         engine.follow_conversions()
         return engine.forward(lambda: self.module(*args, **kwargs))
 
@@ -294,6 +292,12 @@ class DeepSpeedEngine(Weights, nn.Module):
             raise AttributeError(
                 f"{error}, nor has hydraspeed's engine. docs/deepspeed.md lists its names."
             ) from None
+
+    @eager
+    def _current_engine(self) -> ImplicitEngine:
+        """The model may have gone on to a newer one."""
+        owner = None if self._engine.close.alive else owner_of(next(self.module.parameters()))
+        return owner[0] if owner else self._engine
 
     def _require_usable(self) -> None:
         if not self._engine.close.alive:
