@@ -25,6 +25,7 @@ from hydraspeed.dropin.launcher.script import run_as_main, take_place
 from hydraspeed.dropin.plug_ins.amending import around
 from hydraspeed.dropin.tuning.traces import Traces
 from hydraspeed.files import write_json
+from hydraspeed.launch.run_job import outcome_for
 from hydraspeed.plan.forecast import USABLE_MEMORY
 from hydraspeed.private.torch import tree_leaves
 from hydraspeed.tracking.memory import capacity_mb, peak_mb
@@ -65,9 +66,7 @@ class Probe:
             self._found["error"] = f"The script ended with: {stop.code}"
         if error := getattr(sys, "last_value", None):
             self._found["error"] = f"{type(error).__name__}: {error}"
-            self._found["is_oom"] = isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-                "can't allocate memory" in str(error)
-            )
+            self._found["is_oom"] = outcome_for(error, int(self.variables["RANK"])).kind == "oom"
         self._end(status)
 
     def _leave_no_traces(self) -> None:
