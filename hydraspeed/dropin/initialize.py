@@ -61,7 +61,7 @@ def initialize(
     An optimizer or scheduler that is passed, itself or as a function that builds it, wins over the config's.
     """
     require_supported_caller()
-    is_accelerates = calling_library() == "accelerate"
+    caller = calling_library()
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     world = init_world()
     described = world.raise_on_all(
@@ -81,7 +81,7 @@ def initialize(
             precision=precision,
             half_weights=described.has_half_weights(by_default=is_answering()),
             # A script's own loop may keep a CUDA graph, which would not wait for a weight.
-            overlap=is_accelerates if described.overlap is None else described.overlap,
+            overlap=caller == "accelerate" if described.overlap is None else described.overlap,
             delta_gather=described.delta_gather,
             shard_size=described.shard_size(world.size),
         )
@@ -123,8 +123,8 @@ def initialize(
     for listener in on_new_engine:
         listener(engine)
     # TRL's further engines get a copy of the config that has been spoken of.
-    if world.rank == 0 and calling_library() != "trl":
-        _name_ignored_keys(idle, described.foreign)
+    if world.rank == 0 and caller != "trl":
+        _name_ignored_keys(idle, described.foreign, caller)
     return engine, engine.optimizer, loader, engine.lr_scheduler
 
 
@@ -238,13 +238,13 @@ def _is_factory(given: Any) -> bool:
     return isinstance(given, type) or (callable(given) and not hasattr(given, "step"))
 
 
-def _name_ignored_keys(idle: list[str], foreign: Sequence[str]) -> None:
+def _name_ignored_keys(idle: list[str], foreign: Sequence[str], caller: str) -> None:
     if foreign:
         _log.warning(
             "hydraspeed: these keys of the config are not DeepSpeed's, and are left to the script: %s.",
             ", ".join(foreign),
         )
-    if calling_library() == "accelerate":
+    if caller == "accelerate":
         idle = [key for key in idle if key not in _ADDED_BY_ACCELERATE]
     if idle:
         _log.warning("hydraspeed: these keys of the config have no effect here: %s.", _abridged(idle))
