@@ -197,13 +197,13 @@ class FineTuning:
         return sets.get("", sets)
 
     def collate(self, samples: list[Tensor | list[Tensor]]) -> Batch:
-        return collate([each for row in samples for each in (row if isinstance(row, list) else [row])])
+        return collate([[each for row in samples for each in (row if isinstance(row, list) else [row])]])
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         return self._passes.losses(model, batch)
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        return {"lm": batch.target_count}
+        return {"lm": sum(batch.target_counts)}
 
     def parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
         if self._lora is not None:

@@ -43,7 +43,7 @@ def test_the_loss_and_the_gradient_are_those_of_one_conversation_at_a_time(tmp_p
     task = FineTuning(str(folder), str(write_chats(tmp_path / "a.jsonl")), val_fraction=0)
     model, samples = task.build_model(), list(task.build_dataset("train"))
     batches = [task.collate(each) for each in (samples[:3], samples[3:4], samples[4:])]
-    assert batches[0].shared > 0
+    assert batches[0].shared[1] > 0
     loss = sum(task.losses(model, each)["lm"] for each in batches) / sum(
         task.counts(each)["lm"] for each in batches
     )
@@ -63,7 +63,7 @@ def test_a_model_saved_to_return_tuples_has_the_same_loss(tmp_path):
     task = FineTuning(str(folder), str(write_chats(tmp_path / "a.jsonl")), val_fraction=0)
     model, batch = task.build_model(), task.collate(list(task.build_dataset("train")))
     plain = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, return_dict=True)
-    torch.testing.assert_close(task.losses(model, batch)["lm"] / batch.target_count, chatml_loss(plain))
+    torch.testing.assert_close(task.losses(model, batch)["lm"] / sum(batch.target_counts), chatml_loss(plain))
     assert task.sample(model)
 
 
@@ -103,5 +103,5 @@ def test_a_padded_sample_keeps_its_own_scale_of_positions_too(tmp_path):
     task = FineTuning(str(folder), str(write_chats(tmp_path / "a.jsonl")), val_fraction=0)
     model, batch = task.build_model(), task.collate(list(task.build_dataset("train")))
     model.config._attn_implementation = "eager"
-    torch.testing.assert_close(task.losses(model, batch)["lm"] / batch.target_count, chatml_loss(model))
+    torch.testing.assert_close(task.losses(model, batch)["lm"] / sum(batch.target_counts), chatml_loss(model))
     assert not task._passes._shortcuts.joins

@@ -11,31 +11,33 @@ from torch.nn.functional import scaled_dot_product_attention
 from hydraspeed.private.attention import Efficient, Flash
 from hydraspeed.tasks.hf import ragged
 
-LAYOUTS = st.tuples(st.integers(0, 3), st.lists(st.integers(1, 40), min_size=1, max_size=4))
+# Groups of samples: the length of their shared start, and of what follows it in each.
+GROUPS = st.lists(
+    st.tuples(st.integers(0, 3), st.lists(st.integers(1, 40), min_size=1, max_size=4)), min_size=1, max_size=3
+)
 
 
-def check(shared, rests, window, sizes=(8, 8), dtype=torch.float32, device="cpu", dropout=0.0):
+def check(groups, window, sizes=(8, 8), dtype=torch.float32, device="cpu", dropout=0.0):
     draws = torch.Generator().manual_seed(0)
     shapes = ((4, sizes[0]), (2, sizes[0]), (2, sizes[1]), (4, sizes[1]))
-    *inputs, gradient = (
-        torch.randn(shared + sum(rests), *each, generator=draws).to(dtype) for each in shapes
-    )
-    wide, outputs = [each.double().requires_grad_() for each in inputs], []
-    start, *samples = zip(*(each.split([shared, *rests]) for each in wide), strict=True)
-    for own in samples:
-        query, key, value = (torch.cat(pair).transpose(0, 1) for pair in zip(start, own, strict=True))
-        mask = (
-            torch.ones(length := query.shape[1], length, dtype=torch.bool).tril().triu(1 - (window or length))
-        )
-        output = scaled_dot_product_attention(query, key, value, mask, scale=0.3, enable_gqa=True).transpose(
-            0, 1
-        )
-        outputs.append(output[shared:] if outputs else output)
+    parts = [length for shared, rests in groups for length in (shared, *rests)]
+    *inputs, gradient = (torch.randn(sum(parts), *each, generator=draws).to(dtype) for each in shapes)
+    wide, outputs, layout = [each.double().requires_grad_() for each in inputs], [], []
+    pieces = zip(*(each.split(parts) for each in wide), strict=True)
+    for shared, rests in groups:
+        start = next(pieces)
+        for number in range(len(rests)):
+            pairs = zip(start, next(pieces), strict=True)
+            query, key, value = (torch.cat(pair).transpose(0, 1) for pair in pairs)
+            mask = torch.ones(length := query.shape[1], length, dtype=torch.bool)
+            mask = mask.tril().triu(1 - (window or length))
+            output = scaled_dot_product_attention(query, key, value, mask, scale=0.3, enable_gqa=True)
+            layout.append((length, shared if number else 0))
+            outputs.append(output.transpose(0, 1)[layout[-1][1] :])
     expected = [output := torch.cat(outputs), *torch.autograd.grad(output, wide, gradient.double())]
 
     inputs = [each.to(device).requires_grad_() for each in inputs]
-    layout = torch.tensor([shared, *(shared + each for each in rests)])
-    output = ragged.attend(*inputs, layout, 0.3, window, dropout)
+    output = ragged.attend(*inputs, torch.tensor(layout).T.flatten(), 0.3, window, dropout)
     found = [
         each.cpu().double() for each in (output, *torch.autograd.grad(output, inputs, gradient.to(device)))
     ]
@@ -45,17 +47,17 @@ def check(shared, rests, window, sizes=(8, 8), dtype=torch.float32, device="cpu"
 
 @settings(max_examples=40)
 @given(
-    LAYOUTS, st.none() | st.integers(1, 30), st.sampled_from([(8, 8), (12, 6)]), st.sampled_from([0, 1e-12])
+    GROUPS, st.none() | st.integers(1, 30), st.sampled_from([(8, 8), (12, 6)]), st.sampled_from([0, 1e-12])
 )
-def test_on_a_cpu(layout, window, sizes, dropout):
-    check(*layout, window, sizes, dropout=dropout)
+def test_on_a_cpu(groups, window, sizes, dropout):
+    check(groups, window, sizes, dropout=dropout)
 
 
 def on_a_gpu(dtype, kernel):
-    for shared, rests in ((0, [5]), (0, [33, 1, 70]), (3, [1, 40, 7])):
+    for groups in ([(0, [5])], [(0, [33, 1, 70])], [(3, [1, 40, 7]), (5, [2, 9])]):
         for window in (None, 6):
             for dropout in (0, 1e-12):
-                check(shared, rests, window, (12, 6), dtype, "cuda", dropout)
+                check(groups, window, (12, 6), dtype, "cuda", dropout)
     assert ragged._checked_kernel(torch.ones(1, device="cuda").device, dtype, 16, 2, None) is kernel
 
 
@@ -87,5 +89,5 @@ def test_a_kernel_with_a_wrong_gradient_is_not_used(gpus):
 
 def test_the_operation_keeps_torchs_rules_for_the_compiler():
     inputs = [torch.randn(9, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
-    for layout in ([0, 4, 5], [2, 5, 6]):
+    for layout in ([4, 5, 0, 0], [5, 6, 0, 2]):
         torch.library.opcheck(ragged._forward, (*inputs, torch.tensor(layout), 0.3, 3))

@@ -1,7 +1,7 @@
 """The loss of a micro-batch, by the quickest way that gives what the model's plain pass does."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -34,26 +34,29 @@ class Batch(NamedTuple):
     positions: Tensor
     # Plain numbers, so that no pass has to ask the device for them.
     lengths: list[int]
-    target_count: int
-    # How many first tokens are the same in all samples, and lead to no target.
-    shared: int
+    target_counts: list[int]
+    # For each sample: how many first tokens are the same in all of its group, and lead to no target. 0 for the first.
+    shared: list[int]
 
 
-def collate(samples: list[Tensor]) -> Batch:
-    arrays = [each.numpy() for each in samples]
+def collate(groups: Sequence[Sequence[Tensor]]) -> Batch:
+    """What the samples of a group begin with, such as their prompt, will be computed once."""
+    arrays = [each.numpy() for group in groups for each in group]
     inputs = token_ids(np.concatenate([each[:-1] for each in arrays]))
     targets, lengths = (
         np.concatenate([each[1:] for each in arrays]),
         np.array([len(each) - 1 for each in arrays]),
     )
     targets[targets < 0], starts = PADDING, lengths.cumsum() - lengths
-    positions = np.arange(len(inputs)) - starts.repeat(lengths)
-    differs = (targets != PADDING) | (inputs != inputs[positions])
-    shared = positions[differs].min(initial=lengths.min() - 1) if len(samples) > 1 else 0
+    positions, sizes = np.arange(len(inputs)) - starts.repeat(lengths), np.array(list(map(len, groups)))
+    leaders = sizes.cumsum() - sizes
+    differs = (targets != PADDING) | (positions == (lengths - 1).repeat(lengths))
+    differs |= inputs != inputs[starts[leaders].repeat(sizes).repeat(lengths) + positions]
+    shared = np.minimum.reduceat(np.where(differs, positions, len(inputs)), starts[leaders]).repeat(sizes)
+    shared[leaders] = 0
+    counts = np.add.reduceat(targets != PADDING, starts, dtype=np.int64)
     tensors = [torch.from_numpy(each) for each in (inputs, targets, positions)]
-    return Batch(
-        tensors[0], tensors[1], tensors[2], lengths.tolist(), int((targets != PADDING).sum()), int(shared)
-    )
+    return Batch(tensors[0], tensors[1], tensors[2], lengths.tolist(), counts.tolist(), shared.tolist())
 
 
 class Shortcuts(NamedTuple):
@@ -77,7 +80,7 @@ class Passes:
         if not self._shortcuts_of(model, batch).slim_head:
             total = functional.cross_entropy(outputs.float(), targets, ignore_index=PADDING, reduction="sum")
         else:
-            where = (targets == PADDING).byte().argsort(stable=True)[: batch.target_count]
+            where = (targets == PADDING).byte().argsort(stable=True)[: sum(batch.target_counts)]
             total = cross_entropy_sum(
                 outputs.index_select(0, where),
                 model.get_output_embeddings(),
@@ -121,12 +124,11 @@ class Passes:
         if joins:
             # With dropout, each sample is to have a draw of its own.
             shares = is_long is None and not (model.training and _has_dropout(model.config))
-            row = Row(batch.lengths, batch.shared if shares else 0)
+            row = Row(batch.lengths, [each * shares for each in batch.shared])
             with scaled_apart(model, None if is_long is None else is_long[None]):
                 output = _joined(model, part, row, batch.inputs, batch.positions, **more)
             targets = row.join(batch.targets).flatten()
-            weights = torch.ones_like(targets)
-            weights[: row.shared] = len(batch.lengths)
+            weights = row.copies().to(targets.device, non_blocking=True) if with_routing else targets
         else:
             # No token sees the padding after it. Given a mask, some models would take that to be on the left.
             with scaled_apart(model, None if is_long is None else _padded(is_long, batch, 0)):
@@ -233,7 +235,7 @@ def _keeps_samples_apart(model: Any, tokens: Tensor, are_close: Comparison) -> b
             _joined(
                 model,
                 model,
-                Row([3, 4], shared),
+                Row([3, 4], [0, shared]),
                 torch.cat([tokens[other, :3], tokens[2]]),
                 positions,
             )

@@ -1,6 +1,6 @@
 """Causal attention over samples of any lengths, as one operation, which the compiler need not look into.
 
-A start that all samples share is in the row only once. It is repeated for the kernel, and not kept so.
+A start that neighbouring samples share is in the row only once. It is repeated for the kernel, and not kept so.
 """
 
 import itertools
@@ -32,7 +32,10 @@ def attend(
     window: int | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """Of (tokens, heads, size). `layout` is on the host: the shared start's length, and then each sample's."""
+    """Of (tokens, heads, size). `layout` is on the host: each sample's length, and then how much of each is shared.
+
+    A sample shares its start with the nearest one before it that shares nothing.
+    """
     kind, size = query.device.type, value.shape[-1]
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
     padded = -(-max(size, query.shape[-1]) // _ALIGNMENT) * _ALIGNMENT
@@ -53,8 +56,10 @@ def attend(
 class _Row(NamedTuple):
     samples: Samples
     # With a shared start: the row's token for each of the samples', and the first of those for each of the row's.
-    spread: Tensor | None
-    first: Tensor | None
+    spread: Tensor | None = None
+    first: Tensor | None = None
+    # The row's tokens that are shared; for each, a list of its copies; and which entries of those are real.
+    sharing: tuple[Tensor, Tensor, Tensor] | None = None
 
 
 def _row_of(layout: Tensor, device: torch.device) -> _Row:
@@ -65,19 +70,27 @@ def _row_of(layout: Tensor, device: torch.device) -> _Row:
 @lru_cache(maxsize=4)
 @torch.inference_mode(False)
 def _row_for(layout: tuple[int, ...], device: torch.device) -> _Row:
-    shared, *lengths = layout
+    lengths, shared = list(layout[: len(layout) // 2]), torch.tensor(layout[len(layout) // 2 :], device="cpu")
     starts = torch.tensor([0, *itertools.accumulate(lengths)], device="cpu")
     owners = torch.repeat_interleave(starts.diff())
     tokens = torch.arange(len(owners), device="cpu")
     positions = tokens - starts[owners]
-    spread = torch.where(positions < shared, positions, tokens - owners * shared)
-    first = tokens[(positions >= shared) | (owners == 0)]
 
     def moved(each: Tensor) -> Tensor:
         return each.to(device, non_blocking=True)
 
     samples = Samples(lengths, moved(starts.int()), moved(owners), moved(positions))
-    return _Row(samples, moved(spread), moved(first)) if shared else _Row(samples, None, None)
+    if not shared.any():
+        return _Row(samples)
+    is_own, leaders = positions >= shared[owners], torch.where(shared == 0, starts[:-1], 0).cummax(0).values
+    spread = (is_own.cumsum(0) - 1)[torch.where(is_own, tokens, leaders[owners] + positions)]
+    counts, order = spread.bincount(), spread.argsort(stable=True)
+    several, columns = (counts > 1).nonzero()[:, 0], torch.arange(int(counts.max()), device="cpu")
+    is_real = columns < counts[several, None]
+    copies = order[torch.where(is_real, (counts.cumsum(0) - counts)[several, None] + columns, 0)]
+    return _Row(
+        samples, moved(spread), moved(tokens[is_own]), (moved(several), moved(copies), moved(is_real))
+    )
 
 
 def _taken(tokens: Tensor, which: Tensor | None, dim: int = 0) -> Tensor:
@@ -101,14 +114,15 @@ def _backward(
     row, (*rows, log_sums) = _row_of(layout, gradient.device), saved
     kernel = _kernel_for(rows[0], rows[1], window)(row.samples, scale, window)
     spread = [*(_taken(each, row.spread) for each in rows), _taken(log_sums, row.spread, 1)]
-    if row.spread is None or row.first is None:
+    if row.sharing is None or row.first is None:
         return [each.contiguous() for each in kernel.backward(gradient.contiguous(), *spread)]
     gradient = torch.zeros_like(spread[3]).index_copy_(0, row.first, gradient)
-    shared, results = int(layout[0]), []
-    copies = (row.samples.starts[:-1, None] + row.first[:shared]).flatten()
+    (several, copies, is_real), results = row.sharing, []
     for each in kernel.backward(gradient, *spread):
         results.append(own := each.index_select(0, row.first))
-        own[:shared] = each.index_select(0, copies).unflatten(0, (-1, shared)).sum(0)
+        # Not index_add, whose order of terms varies on a GPU.
+        terms = each.index_select(0, copies.flatten()).unflatten(0, copies.shape)
+        own.index_copy_(0, several, (terms * is_real[..., None, None]).sum(1))
     return results
 
 
@@ -159,7 +173,7 @@ def _checked_kernel(
     device: torch.device, dtype: torch.dtype, size: int, heads: int, window: int | None
 ) -> type[Kernel]:
     """The first that this GPU has for such heads, and that gives the outputs and gradients of the CPU's."""
-    layout, draws = (0, 3, 150, 1, 70), torch.Generator().manual_seed(0)
+    layout, draws = (3, 150, 1, 70, 0, 0, 0, 0), torch.Generator().manual_seed(0)
     query, key, value, gradient = (
         torch.randn(sum(layout), count, size, generator=draws, device="cpu").to(dtype)
         for count in (2 * heads, 2, 2, 2 * heads)

@@ -1,7 +1,7 @@
 """Gives a transformers model ragged attention, for samples that are joined into one row.
 
-transformers' own way, a mask over the whole row, costs the row's length squared. A start that all samples share,
-such as a system prompt, is in the row only once, since a causal model computes the same for it each time.
+transformers' own way, a mask over the whole row, costs the row's length squared. A start that samples share,
+such as the prompt of several answers, is in the row only once, since a causal model computes the same for it each time.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,15 +22,25 @@ NAME = "hydraspeed_joined"
 @dataclass(frozen=True)
 class Row:
     lengths: Sequence[int]
-    shared: int
+    # For each sample: how many of its first tokens are those of the last sample before it that has a 0 here.
+    shared: Sequence[int]
 
     def join(self, flat: Tensor) -> Tensor:
         """From all samples end to end."""
-        if not self.shared:
+        if not any(self.shared):
             return flat[None]
-        return torch.cat(
-            [flat[: self.shared], *(each[self.shared :] for each in flat.split(list(self.lengths)))]
-        )[None]
+        samples = zip(flat.split(list(self.lengths)), self.shared, strict=True)
+        return torch.cat([each[shared:] for each, shared in samples])[None]
+
+    def copies(self) -> Tensor:
+        """On the host: how many of the samples' tokens each of the row's stands for."""
+        counts: list[Tensor] = []
+        for length, shared in zip(self.lengths, self.shared, strict=True):
+            counts.append(torch.ones(length - shared, device="cpu"))
+            if not shared:
+                leader = counts[-1]
+            leader[:shared] += 1
+        return torch.cat(counts)
 
 
 @dataclass(frozen=True)
@@ -67,7 +77,7 @@ def _mask(*args: Any, **kwargs: Any) -> Any:
 
     if (row := _row.get()) is None:
         return AttentionMaskInterface()["sdpa"](*args, **kwargs)
-    return _Mask(torch.tensor([row.shared, *row.lengths], device="cpu"), window_of_mask(kwargs))
+    return _Mask(torch.tensor([*row.lengths, *row.shared], device="cpu"), window_of_mask(kwargs))
 
 
 def _attention(
