@@ -98,6 +98,23 @@ def test_the_chunked_head_is_torchs_cross_entropy(count, bias, frozen):
         )
 
 
+@given(st.integers(1, 700), st.booleans(), st.booleans(), st.sampled_from([1.0, 0.7]))
+def test_the_chunked_log_probabilities_are_torchs(count, bias, frozen, temperature):
+    torch.manual_seed(count)
+    layer = torch.nn.Linear(3, 5, bias).double().requires_grad_(not frozen)
+    hidden, targets = torch.randn(count, 3).double().requires_grad_(), torch.randint(5, (count,))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(head._CHUNK_LOGITS, "cpu", 1)
+        found = head.log_probs(hidden, layer, targets, "cpu", temperature=temperature)
+    expected = (layer(hidden) / temperature).log_softmax(1)[range(count), targets]
+    torch.testing.assert_close(found, expected)
+    leaves = [hidden, *(each for each in layer.parameters() if each.requires_grad)]
+    for factors in (torch.randn(count).double().relu(), torch.randn(count).double()):
+        torch.testing.assert_close(
+            *(torch.autograd.grad(each, leaves, factors, retain_graph=True) for each in (found, expected))
+        )
+
+
 def test_a_padded_sample_keeps_its_own_scale_of_positions_too(tmp_path):
     folder = save_model(tmp_path / "model", "phi3", **ARCHITECTURES["phi3"][0])
     task = FineTuning(str(folder), str(write_chats(tmp_path / "a.jsonl")), val_fraction=0)

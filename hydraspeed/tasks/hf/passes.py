@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hydraspeed.errors import TrainingError
 from hydraspeed.private.transformers import attention_of, set_attention
+from hydraspeed.tasks.hf import head
 from hydraspeed.tasks.hf.chat import token_ids
-from hydraspeed.tasks.hf.head import cross_entropy_sum
 from hydraspeed.tasks.hf.long_rope import long_tokens, scaled_apart
 from hydraspeed.tasks.hf.ragged import NoKernelError
 from hydraspeed.tasks.hf.router import Routing, require_known_loss, top_k_of
@@ -59,6 +59,27 @@ def collate(groups: Sequence[Sequence[Tensor]]) -> Batch:
     return Batch(tensors[0], tensors[1], tensors[2], lengths.tolist(), counts.tolist(), shared.tolist())
 
 
+class LogProbs(NamedTuple):
+    """Of a batch's answers."""
+
+    # Of each token, one answer after another.
+    tokens: Tensor
+    # The tokens in each answer.
+    lengths: list[int]
+    # To be returned with the task's own: a mixture of experts' balancing loss, or nothing.
+    losses: dict[str, Tensor]
+
+    @property
+    def sums(self) -> Tensor:
+        """Of each answer."""
+        return pad_sequence(list(self.tokens.split(self.lengths)), batch_first=True).sum(1)
+
+    @property
+    def means(self) -> Tensor:
+        """Of each answer, for one of its tokens."""
+        return self.sums / torch.tensor(self.lengths, device="cpu").to(self.tokens.device, non_blocking=True)
+
+
 class Shortcuts(NamedTuple):
     joins: bool
     # Whether the logits are just a linear layer's output, which need then be computed only for targets.
@@ -74,21 +95,30 @@ class Passes:
         self.planned_device: str | None = None
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        outputs, targets, router = self._at_targets(model, batch)
+        if not self._shortcuts_of(model, batch).slim_head:
+            return {"lm": functional.cross_entropy(outputs.float(), targets, reduction="sum")} | router
+        return {"lm": head.cross_entropy_sum(outputs, *self._head_of(model, targets))} | router
+
+    def log_probs(self, model: Any, batch: Batch, temperature: float) -> LogProbs:
+        outputs, targets, router = self._at_targets(model, batch)
+        if self._shortcuts_of(model, batch).slim_head:
+            tokens = head.log_probs(outputs, *self._head_of(model, targets), temperature)
+        else:
+            tokens = -functional.cross_entropy(outputs.float() / temperature, targets, reduction="none")
+        return LogProbs(tokens, batch.target_counts, router)
+
+    def _head_of(self, model: Any, targets: Tensor) -> tuple[nn.Linear, Tensor, str, bool]:
+        kind = self.planned_device or targets.device.type
+        return model.get_output_embeddings(), targets, kind, self.is_compiled
+
+    def _at_targets(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """The outputs that lead to a target, those targets, and the routers' loss if there is one."""
         pool = current_pool() if self.balances_experts and model.training else None
         outputs, targets, routing = self._forward(model, batch, with_routing=pool is not None)
+        where = (targets == PADDING).byte().argsort(stable=True)[: sum(batch.target_counts)]
         router = {"router": routing.loss_sum(pool)} if routing and pool else {}
-        if not self._shortcuts_of(model, batch).slim_head:
-            total = functional.cross_entropy(outputs.float(), targets, ignore_index=PADDING, reduction="sum")
-        else:
-            where = (targets == PADDING).byte().argsort(stable=True)[: sum(batch.target_counts)]
-            total = cross_entropy_sum(
-                outputs.index_select(0, where),
-                model.get_output_embeddings(),
-                targets[where],
-                self.planned_device or batch.inputs.device.type,
-                self.is_compiled,
-            )
-        return {"lm": total} | router
+        return outputs.index_select(0, where), targets[where], router
 
     def tally(self, model: Any, batch: Batch) -> Tensor:
         routing = self._forward(model, batch, with_routing=True)[2]
@@ -128,18 +158,17 @@ class Passes:
             with scaled_apart(model, None if is_long is None else is_long[None]):
                 output = _joined(model, part, row, batch.inputs, batch.positions, **more)
             targets = row.join(batch.targets).flatten()
-            weights = row.copies().to(targets.device, non_blocking=True) if with_routing else targets
+            weights = row.copies() if with_routing else None
         else:
             # No token sees the padding after it. Given a mask, some models would take that to be on the left.
             with scaled_apart(model, None if is_long is None else _padded(is_long, batch, 0)):
                 output = _run(part, _padded(batch.inputs, batch, 0), **more)
-            weights = _padded(torch.ones_like(batch.inputs), batch, 0)
+            weights = _padded(torch.ones_like(batch.inputs), batch, 0) if with_routing else None
             targets = _padded(batch.targets, batch, PADDING).flatten()
-        routing = (
-            Routing(output.router_logits, weights.flatten().float(), top_k_of(model))
-            if with_routing
-            else None
-        )
+        routing = None
+        if weights is not None:
+            weights = weights.flatten().to(targets.device, torch.float32, non_blocking=True)
+            routing = Routing(output.router_logits, weights, top_k_of(model))
         return _values(output).flatten(0, 1), targets, routing
 
 
@@ -193,8 +222,8 @@ def _find_shortcuts(
 
 def _head_is_plain(model: Any, tokens: Tensor, are_close: Comparison) -> bool:
     """By what goes in and out, with large logits put in the head's place: a cap leaves small ones as they are."""
-    head, base, seen = model.get_output_embeddings(), model.base_model, dict[str, Tensor]()
-    if type(head) is not nn.Linear or base is model:
+    layer, base, seen = model.get_output_embeddings(), model.base_model, dict[str, Tensor]()
+    if type(layer) is not nn.Linear or base is model:
         return False
 
     def replace_logits(module: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
@@ -202,7 +231,7 @@ def _head_is_plain(model: Any, tokens: Tensor, are_close: Comparison) -> bool:
         seen["input"], seen["logits"] = inputs[0], ramp.to(logits.dtype).expand_as(logits)
         return seen["logits"].clone()
 
-    with head.register_forward_hook(replace_logits):
+    with layer.register_forward_hook(replace_logits):
         logits = _values(_run(model, tokens))
     return (
         bool(seen)
