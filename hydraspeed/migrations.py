@@ -136,7 +136,7 @@ _CONFIG_1: Values = {
     "launch": {"max_jobs": 64},
 }
 _HF_LM_1: Values = {
-    **dict.fromkeys(["val_path", "chat_template", "ignore_fields", "router_loss", "revision"]),
+    **dict.fromkeys(["val_path", "chat_template", "ignore_fields", "router_loss", "revision", "quantize"]),
     **dict.fromkeys(["pack", "from_scratch"], False),
     "lora": dict.fromkeys(["rank", "alpha", "targets"]),
 }

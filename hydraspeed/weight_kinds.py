@@ -5,6 +5,9 @@ from enum import Enum, auto
 
 from torch import Tensor, nn
 
+# The attribute of a quantized matrix that says how many values its bytes stand for.
+PACKED_VALUES = "packed_values"
+
 
 class Kind(Enum):
     # Multiplies activations: a linear layer's weight, a stack of those, or a convolution's filters.
@@ -45,3 +48,8 @@ def kinds_in(model: nn.Module) -> dict[Tensor, Kind]:
             if kinds.get(parameter, Kind.MATRIX) is Kind.MATRIX:
                 kinds[parameter] = kind_of(module, name, parameter)
     return kinds
+
+
+def values_in(parameter: Tensor) -> int:
+    """More than its elements, if it is quantized."""
+    return int(getattr(parameter, PACKED_VALUES, parameter.numel()))

@@ -12,6 +12,7 @@ chat_template: null  # a Jinja file; null: the model's own
 pack: false  # train on rows of task.context tokens, each filled with several samples that do not see each other
 from_scratch: false  # take only the architecture and the tokenizer of task.model, with new weights
 router_loss: null  # the weight of a mixture of experts' balancing loss; null: the model's router_aux_loss_coef if the routers are trained, else 0
+quantize: null  # nf4: keep the frozen base's linear layers in 4 bits (QLoRA); needs task.lora.rank
 lora:
   rank: null  # train adapters of this rank, and freeze the rest; null: train every weight
   alpha: null  # the adapters are scaled by alpha / rank; null: twice the rank

@@ -34,6 +34,7 @@ from hydraspeed.plan.steps import FakeSteps
 from hydraspeed.tracking.events import Events
 from hydraspeed.tracking.memory import MB
 from hydraspeed.train.workload import Workload, coupling
+from hydraspeed.weight_kinds import values_in
 
 # A login node is shared.
 _MOST_PROCESSES = 4
@@ -61,7 +62,7 @@ class Planner:
         self.answer = Answer(
             forecasts=[],
             runtime_mb=held_mb if question.runtime_mb is None else question.runtime_mb,
-            parameters=sum(each.numel() for each in weights),
+            parameters=sum(map(values_in, weights)),
             trainable_parameters=sum(each.numel() for each in weights if each.requires_grad),
             coupling="batch.group_size is set"
             if question.variants[0].batch.group_size

@@ -101,6 +101,21 @@ def came_from_pretrained(module: nn.Module) -> bool:
     return "_weight_conversions" in vars(module)
 
 
+def layers_to_quantize(model: Any) -> dict[str, Any]:
+    """Those that from_pretrained gives to bitsandbytes, by their names."""
+    from torch import nn
+    from transformers import Conv1D
+    from transformers.quantizers.base import HfQuantizer
+    from transformers.quantizers.quantizers_utils import should_convert_module
+
+    spared = HfQuantizer.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
+    return {
+        name: each
+        for name, each in model.named_modules()
+        if (isinstance(each, Conv1D) or type(each) is nn.Linear) and should_convert_module(name, spared)
+    }
+
+
 def attention_of(model: Any) -> str:
     return str(model.config._attn_implementation)
 

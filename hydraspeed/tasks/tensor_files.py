@@ -8,7 +8,7 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hydraspeed.files import replacing
 
@@ -25,6 +25,15 @@ class LazyTensor:
     @classmethod
     def of(cls, tensor: Tensor) -> "LazyTensor":
         return cls(tensor.shape, tensor.dtype, tensor.detach)
+
+
+def read_deferred(model: nn.Module) -> None:
+    """For a model that no engine will place."""
+    for parameter in model.parameters():
+        if parameter.is_meta and (read := getattr(parameter, READ_VALUES, None)):
+            real = nn.Parameter(read().to(parameter.dtype, copy=True), parameter.requires_grad)
+            vars(real).update(vars(parameter))
+            torch.utils.swap_tensors(parameter, real)
 
 
 def read_safetensors(path: Path) -> dict[str, LazyTensor]:

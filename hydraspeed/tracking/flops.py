@@ -4,6 +4,8 @@ import re
 
 from torch import nn
 
+from hydraspeed.weight_kinds import PACKED_VALUES, values_in
+
 # Dense half-precision TFLOP/s with fp32 sums, from the makers' data sheets. The first match counts.
 _PEAKS = {
     "B200": 2250,
@@ -36,5 +38,6 @@ def flops_per_token(model: nn.Module) -> int | None:
     owned = [(module, each) for module in model.modules() for each in module.parameters(recurse=False)]
     # A table is looked up and not multiplied, unless it is also the head.
     matrices = {each for module, each in owned if each.dim() > 1 and not isinstance(module, nn.Embedding)}
+    matrices |= {each for _, each in owned if hasattr(each, PACKED_VALUES)}
     matrices |= {model.get_parameter(name) for name in getattr(model, "tied_head", ())}
-    return sum((6 if each.requires_grad else 4) * each.numel() for each in matrices)
+    return sum((6 if each.requires_grad else 4) * values_in(each) for each in matrices)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.schema import Settings
+from hydraspeed.weight_kinds import values_in
 
 if TYPE_CHECKING:
     from hydraspeed.engine.engine import Engine
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 def describe(settings: Settings, plan: BatchPlan, workload: "Workload", engine: "Engine") -> list[list[str]]:
     world, held_out = workload.world, sum(each.length for each in workload.scored.values())
     names = f" ({', '.join(workload.scored)})" if any(workload.scored) else ""
-    parameters = sum(parameter.numel() for parameter in engine.model.parameters())
+    parameters = sum(map(values_in, engine.model.parameters()))
     frozen = sum(each.numel() for each in engine.model.parameters() if not each.requires_grad) / max(
         1, parameters
     )

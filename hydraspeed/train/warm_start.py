@@ -65,6 +65,8 @@ def _load_what_fits(source: WeightSource, engine: Engine, rank: Rank, omits_froz
         name
         for name in own
         if own[name] not in loaded
+        # The base, whose quantized layers have other names.
+        and not (omits_frozen and engine.table.get(own[name]) and not own[name].requires_grad)
         and name not in (*misshapen, *source.values["extra"], *source.values["left_out"])
     ]
     extra = [name for name in theirs if name not in own]

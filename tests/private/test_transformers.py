@@ -93,3 +93,12 @@ def test_a_tokenizer_with_an_encoding_of_its_own_is_told_apart():
     assert private.encodes_by_its_backend_alone(tokenizer())
     assert not private.encodes_by_its_backend_alone(transformers.ByT5Tokenizer())
     assert not private.encodes_by_its_backend_alone(object.__new__(transformers.LukeTokenizer))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_layers_to_quantize_are_those_of_from_pretrained(tmp_path, kind):
+    (model := made(kind)).save_pretrained(tmp_path)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    loaded = type(model).from_pretrained(tmp_path, quantization_config=config, device_map="cpu")
+    quantized = {name for name, each in loaded.named_modules() if type(each).__name__ == "Linear4bit"}
+    assert private.layers_to_quantize(model).keys() == quantized != set()

@@ -37,6 +37,7 @@ class DataTask(ModelTask):
         router_loss: float | None = None,
         rules: int = RULES,
         revision: str | None = None,
+        quantize: str | None = None,
     ) -> None:
         require_fraction(val_fraction=val_fraction)
         if context is not None and (type(context) is not int or context < 2):
@@ -49,6 +50,7 @@ class DataTask(ModelTask):
             revision=revision,
             chat_template=chat_template,
             lora=lora,
+            quantize=quantize,
             from_scratch=from_scratch,
             router_loss=router_loss,
             rules=rules,

@@ -33,6 +33,7 @@ from hydraspeed.tasks.hf.lora_targets import (
     token_tables,
 )
 from hydraspeed.tasks.hf.pretrained import Pretrained
+from hydraspeed.tasks.hf.quantize import as_quantized
 from hydraspeed.tasks.tensor_files import LazyTensor
 
 _KEYS = ("rank", "alpha", "targets")
@@ -169,9 +170,10 @@ class Adapter:
         key_for = LoadingRules(self._plain).before_renaming
         return {key_for(saved_name(_renamed(name, layers))): self._trained[name] for name in self._own}
 
-    def merged(self) -> dict[str, LazyTensor]:
+    def merged(self, is_quantized: bool) -> dict[str, LazyTensor]:
         """All the model's weights."""
-        weights = self._pretrained.weights(self._plain) | self._others
+        weights = self._pretrained.weights(self._plain)
+        weights = (as_quantized(self._plain, weights) if is_quantized else weights) | self._others
         owners = Counter(
             each for module in self._plain.modules() for each in module.parameters(recurse=False)
         )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import read_text
+from hydraspeed.private.transformers import layers_to_quantize
 from hydraspeed.tasks.hf import router
 from hydraspeed.tasks.hf.export import (
     copy_other_files,
@@ -25,10 +26,11 @@ from hydraspeed.tasks.hf.lora import Adapter, lora_of
 from hydraspeed.tasks.hf.lora_targets import untrained_tokens
 from hydraspeed.tasks.hf.passes import Batch, Passes
 from hydraspeed.tasks.hf.pretrained import Pretrained
+from hydraspeed.tasks.hf.quantize import quantize, wants_nf4
 from hydraspeed.tasks.hf.reader import RULES
 from hydraspeed.tasks.lm import decay_matrices_only
 from hydraspeed.tasks.notices import notices
-from hydraspeed.tasks.tensor_files import LazyTensor
+from hydraspeed.tasks.tensor_files import LazyTensor, read_deferred
 
 
 class ModelTask:
@@ -43,6 +45,7 @@ class ModelTask:
         revision: str | None = None,
         chat_template: str | None = None,
         lora: dict[str, Any] | None = None,
+        quantize: str | None = None,
         from_scratch: bool = False,
         router_loss: float | None = None,
         rules: int = RULES,
@@ -61,6 +64,7 @@ class ModelTask:
             raise ConfigError(
                 "task.from_scratch has no trained weights for task.lora to adapt. Leave one of the two out."
             )
+        self._is_quantized = wants_nf4(quantize, self._lora is not None)
         self._from_scratch, self._rules = from_scratch, rules
         self._passes = Passes()
         self.starts_pretrained = not from_scratch
@@ -111,6 +115,8 @@ class ModelTask:
             model = fresh_model(self._pretrained, seed, deferred)
         elif self._is_planned:
             model = self._pretrained.skeleton()
+        elif self._is_quantized:
+            model = self._pretrained.deferred_model(or_whole=False)
         else:
             model = self._pretrained.deferred_model() if deferred else self._pretrained.load_model()
         model.config.use_cache = False
@@ -121,6 +127,7 @@ class ModelTask:
         model.config.return_dict = model.config.get_text_config().return_dict = True
         if self._lora is not None:
             tokens = self._tokens_to_train(model)
+            to_quantize = list(layers_to_quantize(model).values()) if self._is_quantized else []
             self._lora.add_to(model, self._pretrained, tokens, seed)
             trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
             fact = f"rank {self._lora.rank}, alpha {self._lora.alpha:g}: {trained:,} parameters are trained"
@@ -128,6 +135,10 @@ class ModelTask:
                 shown = " ".join(self._pretrained.tokenizer.convert_ids_to_tokens(tokens[:8]))
                 fact += f"\nwith the embeddings of {len(tokens)} tokens that the base has not learnt: {shown}"
             notices().facts["LoRA"] = fact
+            if self._is_quantized:
+                quantize(model, to_quantize)
+                if not deferred:
+                    read_deferred(model)
         self._balance(model)
         trainable: nn.Module = model.train()
         return trainable
@@ -185,9 +196,8 @@ class ModelTask:
         if adapter and not merge:
             target = export_adapter(self._pretrained, adapter, out)
         else:
-            target = export_model(
-                self._pretrained, adapter.merged() if adapter else weights, out, self._from_scratch
-            )
+            weights = adapter.merged(self._is_quantized) if adapter else weights
+            target = export_model(self._pretrained, weights, out, self._from_scratch)
             if not self._from_scratch:
                 copy_other_files(self._pretrained, template, out)
         chats = provenance.get("has_conversations", template is not None)

@@ -192,12 +192,21 @@ class Pretrained:
             weights |= dict.fromkeys(names, stored[0])
         return weights
 
-    def deferred_model(self) -> Any:
+    def deferred_model(self, or_whole: bool = True) -> Any:
         """Each parameter's values are read when the engine places it, where that is possible."""
         model = self.skeleton()
         if self._strict:
             self._require_exportable()
         if (weights := self._stored_weights(model)) is None:
+            if not or_whole:
+                raise ConfigError(
+                    f"task.quantize: {self.name} could be loaded only whole and in fp32, since "
+                    + (
+                        "it is quantized already. Name the model that it was made from."
+                        if self._quantization
+                        else "only transformers can read its files. Save it again with save_pretrained()."
+                    )
+                )
             notices().facts["Loading"] = (
                 "whole on each rank, since only transformers can read this model's files"
             )
