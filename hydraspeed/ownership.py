@@ -5,6 +5,7 @@ release. Files that users may have copied or imitated also need their folder's r
 """
 
 import hashlib
+import json
 import re
 import shutil
 import uuid
@@ -28,6 +29,8 @@ from hydraspeed.stored import (
     OVERLAY,
     OVERLAY_HEADER,
     RECORD,
+    REFERENCE,
+    REFERENCE_MARK,
     REPORT,
     SUMMARY,
     TASK,
@@ -119,6 +122,7 @@ _PROOFS: dict[str, Callable[[Path, Path], object]] = {
         rb"<!doctype html>\n.*<title>[^<]* - hydraspeed</title><style>", _start_of(path, 1 << 12), re.DOTALL
     ),
     TASK: lambda path, folder: _has_record(folder) and _start_of(path, len(TASK_HEADER)) == TASK_HEADER,
+    REFERENCE: lambda path, folder: json.dumps(REFERENCE_MARK)[1:-1].encode() in _start_of(path, 100),
     scores_file("*"): lambda path, folder: _has_record(folder) and _object_in(path, "step"),
     predictions_file("*"): _has_a_receipt,
     LATEST: lambda path, folder: _names_a_checkpoint(path),

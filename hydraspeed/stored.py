@@ -21,6 +21,9 @@ CHOICE = "tuning/choice.json"
 # The object that was given to `fit`. The number is that of this file's layout alone.
 TASK = "task.pickle"
 TASK_HEADER = b"hydraspeed task, format 1\n"
+# The trained weights as the run began, for a task that needs them; and the proof in that file's header.
+REFERENCE = "reference/weights.safetensors"
+REFERENCE_MARK = {"hydraspeed": "reference"}
 # In a checkpoint; and beside it, as under DeepSpeed, the name of the newest one.
 MANIFEST = "manifest.json"
 LATEST = "latest"

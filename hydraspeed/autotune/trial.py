@@ -31,6 +31,7 @@ from hydraspeed.tasks.run import Run
 from hydraspeed.tracking import memory
 from hydraspeed.train.defaults import with_suited_rate
 from hydraspeed.train.evaluate import Evaluation
+from hydraspeed.train.preparation import Preparation
 from hydraspeed.train.progress import Progress
 from hydraspeed.train.split_check import SplitCheck
 from hydraspeed.train.split_rules import Kind, refusal, tuning_refusal
@@ -74,6 +75,7 @@ class Trial:
         self._giving_up: threading.Timer | None = None
         self._peak_mb = 0.0
         self._timings: list[Timing] = []
+        self._prepare: Preparation
         # A loss over all of a step's samples cannot be estimated from some.
         needs_all = (workload.task.represents or workload.task.pools) and not plan.group
         self._passes = plan.gas if needs_all else min(plan.gas, _MOST_PASSES)
@@ -142,7 +144,7 @@ class Trial:
         with engine.averaged():
             # Workers would inherit whatever the trial's own reading has opened.
             in_rank = self._settings.with_keys("data", workers=0)
-            evaluation = Evaluation(self._workload, engine, in_rank, self._plan)
+            evaluation = Evaluation(self._workload, engine, in_rank, self._plan, self._prepare)
             evaluation.totals(samples)
             evaluation.rehearse_the_costliest(wanted)
         self._agree()
@@ -152,7 +154,8 @@ class Trial:
         """Steps until the optimizer has state, and once more. Returns the wire's error on a real gradient."""
         assert engine.optimizer is not None
         # What a task does to it in a trial is dropped.
-        self._workload.task.run = Run(steps=self._data.run_length.steps)
+        self._workload.task.run = Run(steps=self._data.run_length.steps, seed=self._settings.seed)
+        self._prepare = Preparation(self._workload, engine, is_rehearsal=True)
         stepper = Stepper(self._workload.task, engine, self._world, self._settings, self._note_failure)
         self._check_the_split(engine)
         exchange, error = engine.exchange, 0.0
@@ -176,7 +179,13 @@ class Trial:
         if workload.is_cleared_for_tuning:
             return
         workload.training.was_read = True  # As it is about to be.
-        for finding in SplitCheck(workload, engine, plan, self._rank.heartbeat.beat).of_training():
+        rolled_out = None
+        if workload.task.has("rollout"):
+            read = workload.training[training_requests(self._order, plan, self._world.rank, 1)]
+            rolled_out = workload.batches_after_rollout(self._prepare.rolled_out(read), plan.size)
+        for finding in SplitCheck(
+            workload, engine, plan, self._rank.heartbeat.beat, rolled_out
+        ).of_training():
             if finding.kind is not Kind.NOT_A_SUM and not plan.group:
                 raise tuning_refusal(finding.reason)
             if error := refusal(finding, plan):
@@ -190,7 +199,7 @@ class Trial:
             return
         # A second pass runs beside the first one's gradient.
         requests = [Request(samples, dummy=False)] * min(2, plan.gas)
-        stepper.run(self._together(lambda: training[requests]) or [])
+        stepper.run(self._prepare(self._together(lambda: training[requests]) or [], training))
         self._agree()
 
     def _step(self, stepper: Stepper, logged: bool = False) -> StepResult:
@@ -211,12 +220,14 @@ class Trial:
                 marks[remaining] = _now(device)
 
         start = time.perf_counter()
+        micro_batches = self._prepare(micro_batches, self._workload.training)
+        preparing = _now(device) - start
         seed_step(self._settings.seed, number, self._world.rank, device)
         result = stepper.run(micro_batches, logged, before_pass=mark)
         seconds = _now(device) - start + loading
         if plan.gas > passes and len(marks) == 2:
             seconds += (plan.gas - passes) * (
-                (marks[0] - marks[passes - 1]) / (passes - 1) + loading / passes
+                (marks[0] - marks[passes - 1]) / (passes - 1) + (loading + preparing) / passes
             )
         self._timings.append(Timing(*self._agree(seconds, time.perf_counter() - began)))
         return result

@@ -29,6 +29,11 @@ class MicroBatch(NamedTuple):
     cost: float = 0
     # With batch.group_size: where in the data's order the group begins, which seeds its pass on whichever rank.
     group: int | None = None
+    # For a task with a rollout or a reference: the samples themselves, and their numbers in the data set.
+    read: Sequence[Any] = ()
+    numbers: list[int] | None = None
+    # False until the task's rollout has had them. So long, the batch is their list.
+    is_collated: bool = True
 
 
 class Request(NamedTuple):
@@ -81,8 +86,18 @@ def _requests(
 class Batches(torch.utils.data.Dataset[list[MicroBatch]]):
     """Indexed by a list of requests, so that a DataLoader's workers can prepare whole steps."""
 
-    def __init__(self, task: Task, sets: Mapping[str, Dataset], seed: int, split: str) -> None:
+    def __init__(
+        self,
+        task: Task,
+        sets: Mapping[str, Dataset],
+        seed: int,
+        split: str,
+        *,
+        collates: bool = True,
+        keeps_samples: bool = False,
+    ) -> None:
         """The samples of several sets are numbered through."""
+        self._collates, self._keeps_samples = collates, keeps_samples
         listed: list[Any] = list(sets.values())
         dataset: Dataset = listed[0] if len(listed) == 1 else ConcatDataset(listed)
         self.costs = Costs(sets)
@@ -92,6 +107,8 @@ class Batches(torch.utils.data.Dataset[list[MicroBatch]]):
         self.length = len(dataset)
         # In this process.
         self.was_read = False
+        # Whether they are this rank's own, and in its memory.
+        self.is_rolled_out = False
 
     def __getitem__(self, requests: Sequence[Request]) -> list[MicroBatch]:
         self.was_read = True
@@ -107,13 +124,15 @@ class Batches(torch.utils.data.Dataset[list[MicroBatch]]):
         for sample in request.samples:
             seed(sample)
             samples.append(self.dataset[sample.number])
-        batch = self._task.collate(samples)
+        batch = self._task.collate(samples) if self._collates else samples
+        made = MicroBatch(batch, 0, {}, request.positions, group=request.group, is_collated=self._collates)
+        if self._keeps_samples:
+            made = made._replace(read=samples, numbers=[each.number for each in request.samples])
         if request.dummy:
-            return MicroBatch(batch, 0, {}, request.positions, group=request.group)
+            return made
         cost = sum(self.costs(each.number) for each in request.samples) if self.costs.are_known else 0
-        return MicroBatch(
-            batch, len(samples), self._task.counts(batch), request.positions, cost, request.group
-        )
+        counts = self._task.counts(batch) if self._collates else {}
+        return made._replace(samples=len(samples), counts=counts, cost=cost)
 
     def look_at(self, requests: Iterable[Request], workers: int) -> Iterator[MicroBatch]:
         """For a check. With workers, the rank itself reads nothing: they would share a file that it had opened."""

@@ -52,7 +52,12 @@ def describe_sets(
 ) -> Described:
     with task.restoring_state():
         return {
-            name: (len(each), signature_of(Batches(task, {"": each}, seed, split), workers))
+            name: (
+                len(each),
+                signature_of(
+                    Batches(task, {"": each}, seed, split, collates=not task.has("rollout")), workers
+                ),
+            )
             for name, each in sets.items()
         }
 

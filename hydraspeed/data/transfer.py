@@ -16,6 +16,10 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return _map(batch, move)
 
 
+def on_host(batch: Any) -> Any:
+    return _map(batch, lambda value: value.to("cpu"))
+
+
 def pinned(batch: Any) -> Any:
     """So that the copy need not wait for the device. torch's own way fails on GPU tensors and on expanded ones."""
 

@@ -217,14 +217,14 @@ class Engine:
             wait()
         return {}
 
-    @contextmanager
-    def averaged(self) -> Iterator[None]:
+    def averaged(self) -> AbstractContextManager[None]:
         """Inside, the model has the moving average's weights, if there is one."""
-        if self.average is None:
-            yield
-            return
+        return nullcontext() if self.average is None else self.swapped(self.average)
+
+    @contextmanager
+    def swapped(self, average: MovingAverage) -> Iterator[None]:
         self.settle_weights()
-        averages, weights = self.average.pairs()
+        averages, weights = average.pairs()
         trained = [weight.clone() for weight in weights]
         self._set_shards(weights, averages)
         yield

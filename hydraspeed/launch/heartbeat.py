@@ -4,6 +4,8 @@ import ctypes
 import math
 import mmap
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from enum import IntEnum
 from pathlib import Path
@@ -64,6 +66,15 @@ class Heartbeat:
         signs.doing, signs.allowed_s, signs.excused_until = doing.encode(), allowed_s, 0.0
         signs.strict_from = time.monotonic() + lenient_for_s
         self.beat()
+
+    @contextmanager
+    def aside(self, doing: str) -> Iterator[None]:
+        """A lenient phase within another."""
+        signs = self.signs
+        before = signs.doing.decode(), signs.strict_from - time.monotonic(), signs.allowed_s
+        self.begin(doing)
+        yield
+        self.begin(*before)
 
     def beat(self, *_: object) -> None:
         self.signs.beats += 1

@@ -55,7 +55,9 @@ class Planner:
             model = self._build(fakes)
             # What a task does only in its first pass is not part of a step. A failure will come again.
             with suppress(Exception), torch.no_grad(), workload.notices.listening():
-                workload.task.losses(model, batch)
+                if (task := workload.task).has("rollout"):
+                    batch = task.collate(task.rollout(model, batch, is_rehearsal=True))
+                task.losses(model, batch)
         held_mb = math.ceil(psutil.Process().memory_info().rss / MB / _RUNTIME_STEP_MB) * _RUNTIME_STEP_MB
         self._blocks = len(workload.task.blocks(model) or find_blocks(model))
         weights = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]

@@ -19,6 +19,7 @@ from hydraspeed.plan.skipped_blocks import skip_repeats
 from hydraspeed.private.torch import tree_leaves, without_dispatch_modes
 from hydraspeed.tasks.protocol import Task
 from hydraspeed.tracking.memory import MB
+from hydraspeed.train.preparation import Preparation
 from hydraspeed.train.step import Stepper
 from hydraspeed.train.workload import Workload
 
@@ -51,9 +52,11 @@ class FakeSteps:
             skip_repeats(blocks or find_blocks(model), fakes.live)
         as_built = settings.model_copy(update={"compile": False}).with_keys("backward", recompute=False)
         self._engine = workload.build_engine(as_built.without_idle_keys())
-        self._stepper = Stepper(
-            cast(Task, _Strict(task, fakes)), self._engine, workload.world, settings, passes_apart=True
-        )
+        strict = cast(Task, _Strict(task, fakes))
+        self._stepper = Stepper(strict, self._engine, workload.world, settings, passes_apart=True)
+        self._source, self._prepare = workload.training, None
+        if read is not None:
+            self._prepare = Preparation(workload, self._engine, is_rehearsal=True, task=strict)
         self._accelerator = cast(PlannedAccelerator, workload.world.accelerator)
         self._omitted = workload.task.pretrained is not None or workload.rebuildable
         self._step(1, 1)  # It makes the optimizer's state.
@@ -91,8 +94,11 @@ class FakeSteps:
         gc.collect()
         live.peak, engine.exchange.bytes_sent = live.now, 0
         engine.exchange.start_audit()
+        micro_batches = [micro_batch] * passes
+        if self._prepare:
+            micro_batches = self._prepare(micro_batches, self._source)
         self._stepper.run(
-            [micro_batch] * passes, logged=True, before_pass=lambda _: sent.append(engine.exchange.bytes_sent)
+            micro_batches, logged=True, before_pass=lambda _: sent.append(engine.exchange.bytes_sent)
         )
         if engine.average is not None:
             engine.average.update()
@@ -126,7 +132,7 @@ class _Strict:
 class _WeightsOnly:
     """In the place of a task that cannot run: a loss that uses each weight, and keeps no activations."""
 
-    represents = False
+    represents, pools = False, None
 
     def __init__(self, model: nn.Module, blocks: list[nn.Module] | None) -> None:
         self._blocks = find_blocks(model) if blocks is None else blocks

@@ -6,7 +6,16 @@ from typing import Any
 
 from hydraspeed.errors import nearest
 
-_DECIDE_THE_RESULT = ("collate", "counts", "represent", "couples_samples", "after_step", "parameter_groups")
+_DECIDE_THE_RESULT = (
+    "collate",
+    "counts",
+    "represent",
+    "couples_samples",
+    "after_step",
+    "parameter_groups",
+    "rollout",
+    "reference_outputs",
+)
 _OPTIONAL = (
     *_DECIDE_THE_RESULT,
     "metrics",
@@ -35,6 +44,8 @@ def lint(task: object, title: str, has: Callable[[str], bool]) -> Iterator[tuple
             f"task: {title} has represent(), which is called only with couples_samples = True.",
             True,
         )
+    if has("reference_outputs") and has("represent"):
+        yield f"task: {title} has reference_outputs() and represent(), which do not go together.", True
     if has("summarize_metrics") and not has("metrics"):
         yield f"task: {title} has summarize_metrics(), but no metrics() to give it totals.", False
 

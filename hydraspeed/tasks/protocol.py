@@ -5,8 +5,9 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
+import torch
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset, default_collate
 
@@ -20,13 +21,24 @@ from hydraspeed.tasks.pooling import Pool, PoolingTask, pooling
 from hydraspeed.tasks.pretrained_task import PretrainedTask
 from hydraspeed.tasks.run import Run, as_number
 
-_GIVEN_THE_MODEL = ("losses", "metrics", "represent", "predict")
+_GIVEN_THE_MODEL = ("losses", "metrics", "represent", "predict", "rollout", "reference_outputs")
 
 
 class Dataset(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Any: ...
+
+
+class Referenced(NamedTuple):
+    """A batch, with what `reference_outputs` has made of it."""
+
+    batch: Any
+    reference: Tensor
+
+
+def bare(batch: Any) -> Any:
+    return batch.batch if isinstance(batch, Referenced) else batch
 
 
 class Task:
@@ -39,14 +51,19 @@ class Task:
         if self.hub_model and node.get("revision") is not None:
             self.hub_model.pin(node["revision"])
         self.run = Run()
-        self._takes_run = {
-            name for name in _GIVEN_THE_MODEL if self.has(name) and _names_run(getattr(self._task, name))
-        }
+        self._takes_run, self._takes_reference = (
+            {name for name in _GIVEN_THE_MODEL if self.has(name) and _names(each, getattr(self._task, name))}
+            for each in ("run", "reference")
+        )
         for method in ("build_model", "build_dataset", "losses"):
             if not self.has(method):
                 match = nearest(method, (name for name, _ in inspect.getmembers(type(self._task), callable)))
                 hint = f" It has {match}(): is that meant?" if match else ""
                 raise ConfigError(f"task: {self.name} has no method {method}().{hint}")
+        if self.has("reference_outputs") and "losses" not in self._takes_reference:
+            raise ConfigError(
+                f"task: {self.name} has reference_outputs(), so losses() needs a parameter `reference`."
+            )
 
     def has(self, method: str) -> bool:
         return callable(getattr(self._task, method, None))
@@ -105,7 +122,7 @@ class Task:
 
     @property
     def uses_run(self) -> bool:
-        return bool(self._takes_run) or self.has("after_step")
+        return bool(self._takes_run) or self.has("after_step") or self.has("rollout")
 
     @property
     def couples_samples(self) -> bool:
@@ -114,6 +131,11 @@ class Task:
     @property
     def represents(self) -> bool:
         return self.couples_samples and self.has("represent")
+
+    @property
+    def reference_is_fixed(self) -> bool:
+        """Whether `reference_outputs` has a row for each sample, which is the same whenever that is read."""
+        return bool(getattr(self._task, "reference_is_fixed", False)) and not self.has("rollout")
 
     def lint(self) -> Iterator[tuple[str, bool]]:
         return lint(self._task, self.name, self.has)
@@ -169,6 +191,22 @@ class Task:
             }
         return {name: each for name, each in sets.items() if len(each)}
 
+    def rollout(self, model: nn.Module, samples: list[Any], is_rehearsal: bool) -> list[Any]:
+        """A built-in task can rehearse with samples that are as costly as any, and are had at once."""
+        if is_rehearsal and self.has("_rehearse_rollout"):
+            return list(self._task._rehearse_rollout(model, samples))
+        with self.run._averaging(len(samples)):
+            made = self._task.rollout(model, samples, self.run)
+        if not isinstance(made, list | tuple):
+            raise ConfigError(f"task: rollout() returned {type(made).__name__}, not a list of samples.")
+        return list(made)
+
+    def reference_outputs(self, model: nn.Module, batch: Any) -> Tensor:
+        outputs = self._call("reference_outputs", model, batch)
+        if not isinstance(outputs, Tensor) or not outputs.is_floating_point():
+            raise ConfigError(f"task: reference_outputs() returned {outputs!r:.60}, not a tensor of floats.")
+        return outputs
+
     def collate(self, samples: list[Any]) -> Any:
         return self._task.collate(samples) if self.has("collate") else default_collate(samples)
 
@@ -202,7 +240,13 @@ class Task:
     ) -> dict[str, Tensor]:
         """Of an ordinary batch, whose samples meet no others but through the pool."""
         with self.run._averaging(samples), pooling(pool or (lambda own: (own, samples))):
-            return self.losses(model, self.represent(model, batch, samples) if self.represents else batch)
+            sums = self.losses(model, self.represent(model, batch, samples) if self.represents else batch)
+        if self.pools and model.training and (lost := self.pools.pooled_loss_weights().keys() - sums.keys()):
+            raise ConfigError(
+                f"task: losses() leaves out '{min(lost)}'. Return the `losses` of log_probs() too, or set "
+                "task.router_loss=0."
+            )
+        return sums
 
     def metrics(self, model: nn.Module, batch: Any, samples: int) -> dict[str, Tensor]:
         """Further sums for validation, such as the number of right answers."""
@@ -265,8 +309,13 @@ class Task:
             self._task.export(weights, out)
 
     def _call(self, method: str, model: nn.Module, batch: Any) -> Any:
-        run = {"run": self.run} if method in self._takes_run else {}
-        return getattr(self._task, method)(model, batch, **run)
+        given: dict[str, Any] = {"run": self.run} if method in self._takes_run else {}
+        if method in self._takes_reference and self.has("reference_outputs"):
+            if not isinstance(batch, Referenced):  # In a check, where any weights will do.
+                with torch.no_grad():
+                    batch = Referenced(batch, self.reference_outputs(model, batch))
+            given["reference"] = batch.reference
+        return getattr(self._task, method)(model, bare(batch), **given)
 
 
 def _built(node: dict[str, Any]) -> Any:
@@ -283,8 +332,8 @@ def _hub_model_of(task: object) -> HubModel | None:
     return task.hub_model() if isinstance(task, PretrainedTask) else None
 
 
-def _names_run(method: Callable[..., Any]) -> bool:
-    return "run" in inspect.signature(method).parameters
+def _names(parameter: str, method: Callable[..., Any]) -> bool:
+    return parameter in inspect.signature(method).parameters
 
 
 def _holds_named_sets(built: Any) -> bool:

@@ -15,8 +15,8 @@ Mean = tuple[float, int]
 class Run:
     """The trainer reads the private attributes, in train/run_sync.py and protocol.py."""
 
-    def __init__(self, step: int = 1, steps: int = 1, epoch: int = 0) -> None:
-        self.step, self.steps, self.epoch = step, steps, epoch
+    def __init__(self, step: int = 1, steps: int = 1, epoch: int = 0, seed: int = 0) -> None:
+        self.step, self.steps, self.epoch, self.seed = step, steps, epoch, seed
         self.state: dict[Any, Any] = {}
         self._numbers: dict[str, float] = {}
         self._media: dict[str, Any] = {}
@@ -61,6 +61,15 @@ class Run:
             own, self._numbers, self._in_pass = self._numbers, others, False
         if samples:
             add_means(self._means, {name: (value, samples) for name, value in own.items()})
+
+    @contextmanager
+    def _unlogged(self) -> Iterator[None]:
+        before = self._numbers, self._media, self._means
+        self._numbers, self._media, self._means = {}, {}, {}
+        try:
+            yield
+        finally:
+            self._numbers, self._media, self._means = before
 
 
 def add_means(means: dict[str, Mean], further: Mapping[str, Mean]) -> None:

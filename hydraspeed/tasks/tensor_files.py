@@ -52,11 +52,13 @@ def _read_tensor(path: Path, name: str) -> Tensor:
     return tensor
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
+def write_safetensors(
+    path: Path, tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] = {}
+) -> None:
     """The library's own writer needs all tensors at once. The file is the header's length, the header, the data."""
     # The widest first, which keeps each aligned. Otherwise as given, since neighbours may be computed together.
     names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for name in names:
         each = tensors[name]

@@ -1,6 +1,7 @@
 """A run's checkpoints: which to resume from, and which to keep."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,13 +46,16 @@ class Checkpoints:
         self.best_step: int | None = None
         self._next_best_step: int | None = None
 
-    def load_newest(self) -> TrainerState | None:
+    def load_newest(self, before: Callable[[], None]) -> TrainerState | None:
         """Load the newest whole checkpoint, if there is one, and return the state that was saved with it."""
         self._rank.heartbeat.begin("loading a checkpoint")
         require_shared(self._run / "logs", self._rank.world)
         paths = self._rank.world.broadcast_object(list(saved_steps(self._run).values()))
+        if not paths:
+            return None
+        before()
         try:
-            return newest_whole(paths, self._load, self._rank.events.warn) if paths else None
+            return newest_whole(paths, self._load, self._rank.events.warn)
         except CheckpointError as error:
             raise ConfigError(
                 f"{error} No older one is left. Move {paths[0].parent} away to start anew."

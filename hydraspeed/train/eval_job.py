@@ -63,6 +63,7 @@ class EvalJob:
         from hydraspeed.tasks.run import Run
         from hydraspeed.train.evaluate import Evaluation
         from hydraspeed.train.predictions import predictions
+        from hydraspeed.train.preparation import Preparation
         from hydraspeed.train.run_sync import restore_state
         from hydraspeed.train.split_check import SplitCheck
         from hydraspeed.train.workload import Workload
@@ -83,9 +84,12 @@ class EvalJob:
             )
         engine = workload.build_engine(settings)
         workload.require_same_base(state)
+        prepare = Preparation(workload, engine)
+        prepare.begin_again(settings)
+        prepare.resume(state)
         Checkpointer(engine).load_weights(checkpoint)
         restore_average(engine, checkpoint)
-        workload.task.run = Run(step, *state.steps_and_epoch)
+        workload.task.run = Run(step, *state.steps_and_epoch, settings.seed)
         restore_state(workload.task.run, state.run_state, world)
         predicts = workload.task.has("predict")
         rank.events.note(
@@ -93,16 +97,17 @@ class EvalJob:
         )
         rank.heartbeat.begin(f"scoring '{self.split}'")
         with engine.averaged():
-            evaluation = Evaluation(workload, engine, settings, self.plan, beat)
+            evaluation = Evaluation(workload, engine, settings, self.plan, prepare, beat)
             limit = settings.trainer.eval_samples
-            findings = SplitCheck(workload, engine, self.plan, beat).of_validation(with_losses=True)
-            enforce(findings, self.plan, workload, rank.events.warn)
+            if not workload.task.has("rollout"):  # Its run has checked it, on what its first step made.
+                findings = SplitCheck(workload, engine, self.plan, beat).of_validation(with_losses=True)
+                enforce(findings, self.plan, workload, rank.events.warn)
             scores = {} if predicts and evaluation.is_unlabelled(limit) else evaluation.run(limit)
             if not scores:
                 rank.events.warn(
                     f"counts() is 0 for every loss of '{self.split}', so there are only predictions."
                 )
-            lines = predictions(workload, engine, settings, self.plan, beat) if predicts else None
+            lines = predictions(workload, engine, settings, self.plan, prepare, beat) if predicts else None
             if world.rank == 0:
                 self._write({"format": FORMAT, "step": step, **scores}, lines)
             else:

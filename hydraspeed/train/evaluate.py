@@ -1,11 +1,9 @@
 """Scores a model on held-out sets: the training formula over each whole set, each sample once."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import copy
+from collections.abc import Callable
 from functools import partial
 
-import torch
-from torch import nn
 from torch.utils.data import Subset
 
 from hydraspeed.config.batch import BatchPlan
@@ -18,23 +16,12 @@ from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.state import broadcast_buffers
 from hydraspeed.errors import ConfigError
 from hydraspeed.train.coupled import CoupledPasses
+from hydraspeed.train.modes import evaluating
+from hydraspeed.train.preparation import Preparation
 from hydraspeed.train.step_norms import Norms, norms_for
 from hydraspeed.train.sums import require_sums_for, weighted_total
 from hydraspeed.train.totals import Totals, of_all_sets
 from hydraspeed.train.workload import Workload
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Afterwards each module has its own mode again: a task may keep some in eval mode for good."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
 
 
 class Evaluation:
@@ -46,12 +33,20 @@ class Evaluation:
         engine: Engine,
         settings: Settings,
         plan: BatchPlan,
+        prepare: Preparation,
         beat: Callable[[], None] = lambda: None,
     ) -> None:
         self._workload, self._engine, self._settings = workload, engine, settings
-        self._plan, self._beat = plan, beat
+        self._plan, self._prepare, self._beat = plan, prepare, beat
+        self._sets = workload.scored
         is_plain = plan.group or workload.keeps_plain_norms(plan)
         self._norms = Norms() if is_plain else norms_for(engine, in_groups=False)
+
+    def on(self, batches: Batches) -> "Evaluation":
+        """With these samples in the place of each set's."""
+        twin = copy.copy(self)
+        twin._sets = dict.fromkeys(self._sets, batches)
+        return twin
 
     def run(self, limit: int | None) -> dict[str, float]:
         """On the first `limit` samples of each set. The names are those of metrics.jsonl."""
@@ -67,7 +62,7 @@ class Evaluation:
         with evaluating(engine.model):
             return {
                 name: self._add_up(batches, min(batches.length, limit or batches.length)).over_ranks(world)
-                for name, batches in self._workload.scored.items()
+                for name, batches in self._sets.items()
             }
 
     def rehearse_the_costliest(self, limit: int | None) -> None:
@@ -77,9 +72,7 @@ class Evaluation:
             for batches in workload.scored.values() if limit != 0 else ():
                 if numbers := batches.costs.costliest(workload.world, plan.mbs, among=limit):
                     subset = Subset(batches.dataset, numbers * plan.ranks)  # type: ignore[arg-type, var-annotated]
-                    self._add_up(
-                        Batches(workload.task, {"": subset}, self._settings.seed, workload.split), len(subset)
-                    )
+                    self._add_up(workload.batches_of({"": subset}, workload.split), len(subset))
 
     def is_unlabelled(self, limit: int | None) -> bool:
         """Whether the task counts items, and finds none."""
@@ -139,14 +132,17 @@ class Evaluation:
 
     def _add_up(self, batches: Batches, samples: int) -> Totals:
         engine, task, world = self._engine, self._workload.task, self._workload.world
-        totals, plan, seed = Totals(samples), self._plan, self._settings.seed
+        totals, plan, seed = Totals(), self._plan, self._settings.seed
         gathers_rows = task.represents and not plan.group
         # Samples meet as they do in a step. Where they do not meet at all, `eval` may take more at once.
         is_free = plan.group or (plan.mbs > plan.largest_share and not gathers_rows)
         requests = validation_requests(
             samples, plan, world.rank, plan.mbs * plan.ranks if is_free else plan.size
         )
-        for number, step in enumerate(batches.load(requests, self._settings.data.workers, engine.device)):
+        workers = 0 if batches.is_rolled_out else self._settings.data.workers
+        for number, read in enumerate(batches.load(requests, workers, engine.device)):
+            with task.run._unlogged():
+                step = self._prepare(read, batches)
             with self._norms.step(step):
                 if gathers_rows:
                     own_seed = derive_seed(seed, "coupled validation", number)
@@ -167,6 +163,7 @@ class Evaluation:
         if task.has("metrics"):
             metrics = engine.forward(partial(task.metrics, engine.model, batch, samples))
         if samples:
+            totals.samples += samples
             totals.losses.add(losses)
             totals.metrics.add(metrics)
             totals.counts.update(micro_batch.counts)

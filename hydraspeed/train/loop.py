@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from hydraspeed.config.schema import Settings
-from hydraspeed.data.batches import Prefetcher, training_requests
+from hydraspeed.data.batches import MicroBatch, Prefetcher, training_requests
 from hydraspeed.data.randomness import seed_everything, seed_step
 from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.errors import ConfigError, TrainingError
@@ -18,12 +18,14 @@ from hydraspeed.tracking.profile import tracing
 from hydraspeed.tracking.wandb_run import FINISH_TIMEOUT_S
 from hydraspeed.train.checkpoints import Checkpoints
 from hydraspeed.train.defaults import settled
-from hydraspeed.train.evaluate import Evaluation, evaluating
+from hydraspeed.train.evaluate import Evaluation
 from hydraspeed.train.header import describe
 from hydraspeed.train.log import RunLog, open_log
 from hydraspeed.train.meter import Meter
+from hydraspeed.train.modes import evaluating
 from hydraspeed.train.monitor import Monitor, key_that_needs_validation
 from hydraspeed.train.preflight import NeedsItsGroups, Preflight
+from hydraspeed.train.preparation import Preparation
 from hydraspeed.train.progress import Progress
 from hydraspeed.train.run_length import RunLength
 from hydraspeed.train.run_sync import Logged, restore_state, stored_state, synchronize
@@ -56,10 +58,13 @@ class Training:
         passes_apart = workload.keeps_plain_norms(plan)
         self._stepper = Stepper(workload.task, engine, rank.world, settings, passes_apart=passes_apart)
         self._checkpoints = Checkpoints(settings, engine, rank, workload)
-        self._evaluation = Evaluation(workload, engine, settings, plan.capped(), rank.heartbeat.beat)
+        self._prepare = Preparation(workload, engine)
+        self._evaluation = Evaluation(
+            workload, engine, settings, plan.capped(), self._prepare, rank.heartbeat.beat
+        )
         self._preflight = Preflight(settings, plan, workload, engine, rank)
         self._monitor = Monitor(settings.trainer.monitor, settings.trainer.monitor_mode)
-        self._run = Run()
+        self._run = Run(seed=settings.seed)
         self._stopped_by_task = False
         self._first_step = 1
         rank.events.emit("facts", rows=describe(settings, plan, workload, engine))
@@ -110,14 +115,17 @@ class Training:
         return self._ended_by is not None or self._engine.steps >= self._run_length.steps
 
     def _begin(self) -> None:
-        if (state := self._checkpoints.load_newest()) is not None:
+        settings, prepare = self._settings, self._prepare
+        if (state := self._checkpoints.load_newest(lambda: prepare.begin_again(settings))) is not None:
             self._resume(state)
-        elif self._settings.init.path is not None:
-            if (
-                state := warm_start(self._settings.init, self._workload, self._engine, self._rank)
-            ) is not None:
+        else:
+            if settings.init.path and (
+                state := warm_start(settings.init, self._workload, self._engine, self._rank)
+            ):
                 self._take_over(state)
             self._first_step = self._engine.steps + 1
+            prepare.begin()
+            prepare.store(settings)
         self._checkpoints.tidy()
         if mixture := self._progress.mixture():
             self._rank.events.emit("facts", rows=[["Mixture", mixture]])
@@ -133,6 +141,7 @@ class Training:
         return replace(
             self._progress.state(self._engine.steps),
             provenance=self._workload.provenance,
+            reference=self._prepare.state(),
             run_state=self._rank.world.broadcast_object(stored_state(self._run)),
             steps_and_epoch=(self._run.steps, self._run.epoch),
             monitor=asdict(self._monitor),
@@ -142,6 +151,7 @@ class Training:
     def _resume(self, state: TrainerState) -> None:
         self._workload.require_same_base(state)
         self._progress.resume(state, self._engine.steps)
+        self._prepare.resume(state)
         restore_state(self._run, state.run_state, self._rank.world)
         self._stopped_by_task = state.stopped_by_task
         self._rank.events.note(f"Resuming after step {self._engine.steps}.")
@@ -227,6 +237,10 @@ class Training:
         with meter.step(step, logged):
             with meter.phase("data"):
                 micro_batches = batches.take()
+            with meter.phase("forward"):
+                micro_batches = self._prepare.with_reference(
+                    self._rolled_out(micro_batches), self._workload.training
+                )
             seed_step(settings.seed, step, rank.world.rank, self._engine.device)
             result = self._stepper.run(
                 micro_batches,
@@ -239,6 +253,16 @@ class Training:
         self._progress.count(result.cost)
         meter.count(result.counts, sum(each.samples for each in micro_batches), result.cost)
         return result
+
+    def _rolled_out(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        if not self._workload.task.has("rollout"):
+            return micro_batches
+        # It may take its time.
+        with self._rank.heartbeat.aside(f"in rollout() of step {self._run.step}"):
+            micro_batches = self._prepare.rolled_out(micro_batches)
+            if self._preflight.awaits_a_rollout:
+                self._preflight.run_after_rollout(self._evaluation, micro_batches)
+        return micro_batches
 
     def _after_step(self, result: StepResult) -> None:
         engine, task = self._engine, self._workload.task

@@ -14,13 +14,19 @@ from hydraspeed.data.transfer import to_device
 from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import to_json
-from hydraspeed.train.evaluate import evaluating
+from hydraspeed.train.modes import evaluating
+from hydraspeed.train.preparation import Preparation
 from hydraspeed.train.step_norms import Norms, norms_for
 from hydraspeed.train.workload import Workload
 
 
 def predictions(
-    workload: Workload, engine: Engine, settings: Settings, plan: BatchPlan, beat: Callable[[], None]
+    workload: Workload,
+    engine: Engine,
+    settings: Settings,
+    plan: BatchPlan,
+    prepare: Preparation,
+    beat: Callable[[], None],
 ) -> Iterator[bytes]:
     """Every rank runs through this, and rank 0 gets the lines. Named sets follow one another."""
     world, task, limit = workload.world, workload.task, settings.trainer.eval_samples
@@ -32,8 +38,9 @@ def predictions(
         for batches in workload.scored.values():
             samples = min(batches.length, limit or batches.length)
             requests = validation_requests(samples, plan, world.rank, chunk)
-            for [micro_batch] in batches.load(requests, settings.data.workers, engine.device):
+            for read in batches.load(requests, settings.data.workers, engine.device):
                 beat()
+                [micro_batch] = prepare(read, batches)
                 batch = to_device(micro_batch.batch, engine.device)
                 seed_group(settings.seed, micro_batch.group, engine.device)
                 with norms.step([micro_batch]):

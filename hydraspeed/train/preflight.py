@@ -1,7 +1,7 @@
 """Finds before the first step what would otherwise show late, or never. Every rank makes each call."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -10,12 +10,13 @@ from torch import nn
 from hydraspeed.comm.shared_errors import suppress_if_on_all
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.schema import Settings
-from hydraspeed.data.batches import Request
+from hydraspeed.data.batches import Batches, MicroBatch, Request
 from hydraspeed.data.order import Sample
 from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import ConfigError, suggest
 from hydraspeed.launch.rank import Rank
 from hydraspeed.train.evaluate import Evaluation
+from hydraspeed.train.monitor import DEFAULT
 from hydraspeed.train.probes import restoring_state
 from hydraspeed.train.split_check import SplitCheck
 from hydraspeed.train.split_rules import enforce, refusal
@@ -34,7 +35,7 @@ class Preflight:
     ) -> None:
         self._settings, self._plan, self._workload = settings, plan, workload
         self._engine, self._rank, self._task = engine, rank, workload.task
-        self.owes_a_validation = False
+        self.owes_a_validation = self.awaits_a_rollout = False
 
     def run(self, evaluation: Evaluation, key_that_needs_validation: str | None) -> None:
         self._rank.heartbeat.begin("trying the task out")
@@ -48,17 +49,29 @@ class Preflight:
             if changes_the_result and self._workload.stored_pass_size is None:
                 raise ConfigError(mistake)
             self._rank.events.warn(mistake)
-        self._check_the_split()
+        if not self._task.has("rollout"):
+            self._check_the_split()
         if warning := self._in_eval_mode():
             self._rank.events.warn(warning)
-        if self._workload.scored and self._settings.trainer.eval_samples != 0:
+        self.awaits_a_rollout = self._task.has("rollout")
+        if not self.awaits_a_rollout and self._workload.scored and self._settings.trainer.eval_samples != 0:
             self.owes_a_validation, has_hook = True, self._task.has("after_step")
             # It may read what after_step() has yet to set.
             with self._tolerating(lambda error: has_hook and isinstance(error, KeyError | AttributeError)):
                 self.try_validation(evaluation)
 
+    def run_after_rollout(self, evaluation: Evaluation, micro_batches: Sequence[MicroBatch]) -> None:
+        """The checks that need samples, on those of the first step, and before its passes."""
+        self.awaits_a_rollout, trainer = False, self._settings.trainer
+        batches = self._workload.batches_after_rollout(micro_batches, self._plan.size)
+        self._check_the_split(batches)
+        if trainer.monitor != DEFAULT[0]:
+            self.try_validation(evaluation.on(batches))
+
     def require_targets(self, loss_names: set[str]) -> None:
         """After a step in which every loss had a count of 0."""
+        if self._task.has("rollout"):  # Later ones may give it targets.
+            return
         training, world = self._workload.training, self._rank.world
         numbers = np.unique(np.linspace(0, training.length - 1, _SCANNED_SAMPLES).astype(int))
         self._rank.heartbeat.begin("looking for a sample with a target")
@@ -71,9 +84,9 @@ class Preflight:
                 "at, so there is nothing to learn. Is every label ignored?"
             )
 
-    def _check_the_split(self) -> None:
+    def _check_the_split(self, rolled_out: Batches | None = None) -> None:
         workload, plan = self._workload, self._plan
-        check = SplitCheck(workload, self._engine, plan, self._rank.heartbeat.beat)
+        check = SplitCheck(workload, self._engine, plan, self._rank.heartbeat.beat, rolled_out)
         findings = list(check.of_training())
         then = None if plan.group or self._task.represents else workload.stored_pass_size
         if then and any(then < plan.size or refusal(each, plan) for each in findings):

@@ -88,7 +88,7 @@ class Prober:
         self, workload: Workload, engine: Engine, batches: Batches, work: Work, beat: Callable[[], None]
     ) -> None:
         self._workload, self._engine, self._dataset = workload, engine, batches.dataset
-        self._work, self._beat = work, beat
+        self._work, self._beat, self._batches = work, beat, batches
         # The first BatchNorm layer that asked for a batch's statistics. It got fixed ones.
         self.batch_norm: str | None = None
         # Sharpest is fp32 without a graph. Some tasks need the real thing.
@@ -113,7 +113,7 @@ class Prober:
         collate = cast(Task, _SteadyCollate(workload.task, round))
         batches = Batches(collate, {"": self._dataset}, round.seed, "probe")
         # Once a trial has read samples in the rank itself, there is nothing left to keep from the workers.
-        workers = 0 if workload.training.was_read else workload.workers
+        workers = 0 if workload.training.was_read or self._batches.is_rolled_out else workload.workers
         request = Request([Sample(0, number) for number in numbers], dummy=True)
         with (
             suppress_if_on_all(

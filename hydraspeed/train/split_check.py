@@ -13,7 +13,7 @@ from hydraspeed.config.batch import BatchPlan
 from hydraspeed.data.batches import Batches
 from hydraspeed.engine.engine import Engine
 from hydraspeed.train.additivity import PADDED_NORM, ROWS, Comparison
-from hydraspeed.train.evaluate import evaluating
+from hydraspeed.train.modes import evaluating
 from hydraspeed.train.probes import ROUNDS, Probe, Prober, Work
 from hydraspeed.train.split_rules import Finding, Kind
 from hydraspeed.train.workload import Workload
@@ -22,7 +22,16 @@ _SAMPLES, _SAMPLES_OF_A_LARGE_MODEL = 4, 2
 
 
 class SplitCheck:
-    def __init__(self, workload: Workload, engine: Engine, plan: BatchPlan, beat: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        engine: Engine,
+        plan: BatchPlan,
+        beat: Callable[[], None],
+        rolled_out: Batches | None = None,
+    ) -> None:
+        """A task with a rollout is checked on samples that have come of that."""
+        self._rolled_out = rolled_out
         self._workload, self._engine, self._plan, self._beat = workload, engine, plan, beat
         self._task = workload.task
         self._samples = _SAMPLES_OF_A_LARGE_MODEL if workload.task.pretrained else _SAMPLES
@@ -30,12 +39,12 @@ class SplitCheck:
     def of_training(self) -> Iterator[Finding]:
         if self._task.couples_samples and not self._task.represents:
             yield Finding(Kind.INTERACTION, "the task sets couples_samples, and has no represent()")
-        yield from self._check(self._workload.training, "losses", self._losses)
+        yield from self._check(self._rolled_out or self._workload.training, "losses", self._losses)
 
     def of_validation(self, with_losses: bool) -> list[Finding]:
         """Training's own check covers the losses."""
         model, found = self._engine.model, list[Finding]()
-        batches = next(iter(self._workload.scored.values()))
+        batches = self._rolled_out or next(iter(self._workload.scored.values()))
         with evaluating(model):
             if with_losses:
                 found += self._check(batches, "losses", self._losses)
@@ -102,7 +111,7 @@ class SplitCheck:
         # A counter that nothing reads is no part of the result. Other buffers are, as part of the model.
         changed = [name for name in probes[1].changed if has_effect or sizes.get(name, 0) > 1]
         if changed and plan.gas == 1 and not plan.group:
-            length = self._workload.training.length
+            length = (self._rolled_out or self._workload.training).length
             own = prober.in_a_row([(each + world.rank) % length for each in numbers], ROUNDS[0], 1, own=True)
             by_rank = world.all_gather_object(own[0].changed if own else {})
             changed = [name for name in changed if len({each.get(name) for each in by_rank}) > 1]

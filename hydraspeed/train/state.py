@@ -23,6 +23,8 @@ class TrainerState:
     provenance: dict[str, Any] = field(default_factory=dict)
     # The frozen weights that an own task's checkpoint leaves out: see rebuilt.py.
     rebuilt: dict[str, Any] = field(default_factory=dict)
+    # The checksum of the weights that the run began with, and what they gave for each sample: see preparation.py.
+    reference: dict[str, Any] = field(default_factory=dict)
     # Of the task's `run`.
     run_state: bytes | None = None
     steps_and_epoch: tuple[int, int] = (0, 0)

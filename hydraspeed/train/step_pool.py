@@ -12,6 +12,7 @@ from hydraspeed.data.randomness import seed_everything
 from hydraspeed.data.transfer import to_device
 from hydraspeed.engine.engine import Engine
 from hydraspeed.tasks.pooling import PoolingTask
+from hydraspeed.tasks.protocol import bare
 
 
 class StepPool:
@@ -29,7 +30,7 @@ class StepPool:
         self.seed_pass(index)
         with torch.no_grad():
             tally = engine.forward(
-                partial(task.tally, engine.model, to_device(micro_batch.batch, engine.device))
+                partial(task.tally, engine.model, to_device(bare(micro_batch.batch), engine.device))
             )
         self._ahead.append(tally * bool(micro_batch.samples))
 

@@ -48,7 +48,7 @@ class TensorSums(dict[str, Tensor]):
 
 @dataclass
 class Totals:
-    samples: int
+    samples: int = 0
     losses: TensorSums = field(default_factory=TensorSums)
     metrics: TensorSums = field(default_factory=TensorSums)
     counts: Counter[str] = field(default_factory=Counter)
@@ -58,8 +58,9 @@ class Totals:
         return Counts(self.counts, self.samples)
 
     def over_ranks(self, world: World) -> "Totals":
-        counts = Counter(NamedSums(world).all_reduce(self.counts)[0])
-        return Totals(self.samples, self.losses.over_ranks(world), self.metrics.over_ranks(world), counts)
+        counts, [samples] = NamedSums(world).all_reduce(self.counts, self.samples)
+        losses, metrics = self.losses.over_ranks(world), self.metrics.over_ranks(world)
+        return Totals(int(samples), losses, metrics, Counter(counts))
 
 
 def of_all_sets(sets: list[Totals]) -> tuple[Totals, bool]:

@@ -1,6 +1,8 @@
 """A task made ready on one rank: its data sets, and engines for its model."""
 
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from hydraspeed.comm.world import World
 from hydraspeed.config.batch import BatchPlan, ceil_div
 from hydraspeed.config.schema import Settings
 from hydraspeed.config.target import build
-from hydraspeed.data.batches import Batches
+from hydraspeed.data.batches import Batches, MicroBatch
 from hydraspeed.data.order import Sample
 from hydraspeed.data.randomness import seed_everything
 from hydraspeed.data.signature import Described, Signature, changes_in, compare, describe_sets, signature_of
@@ -53,16 +55,14 @@ class Workload:
             with self.notices.listening():
                 world.raise_on_all(partial(self._build_sets, settings, split) if my_turn else lambda: None)
         training, scored = self._sets["train"], self._sets[split]
-        self.training = Batches(self.task, training, self._seed, "train")
+        self.training = self.batches_of(training, "train")
         self.lengths = {name: len(each) for name, each in training.items()}
         self.split = split
         self.is_cleared_for_tuning = False
         # Once an engine is built: the frozen weights that a checkpoint may leave out, and weights' fingerprints.
         self.rebuildable: list[str] = []
         self.as_built: dict[str, list[int]] = {}
-        self.scored = {
-            name: Batches(self.task, {name: each}, self._seed, split) for name, each in scored.items()
-        }
+        self.scored = {name: self.batches_of({name: each}, split) for name, each in scored.items()}
         lengths = world.all_gather_object((*self.lengths.values(), *map(len, scored.values())))
         world.require_same(
             {"the order of the named sets": [*training, *scored]}, "Every rank must build the same."
@@ -82,6 +82,20 @@ class Workload:
             self._sets = {"train": self.task.training_sets(), "val": self.task.held_out_sets("val")}
             if split not in self._sets:
                 self._sets[split] = self.task.held_out_sets(split)
+
+    def batches_of(self, sets: Mapping[str, Dataset], split: str) -> Batches:
+        rolls_out = self.task.has("rollout")
+        keeps_samples = rolls_out or self.task.has("reference_outputs")
+        return Batches(
+            self.task, sets, self._seed, split, collates=not rolls_out, keeps_samples=keeps_samples
+        )
+
+    def batches_after_rollout(self, micro_batches: Sequence[MicroBatch], length: int) -> Batches:
+        """For checks: a rank's own samples, repeated to a length that is the same on all."""
+        samples = list(islice(cycle(sample for each in micro_batches for sample in each.read), length))
+        batches = Batches(self.task, {"": samples}, self._seed, "train")
+        batches.is_rolled_out = True
+        return batches
 
     def serves(self, settings: Settings) -> bool:
         return self._key == (settings.task, settings.seed)
@@ -116,7 +130,7 @@ class Workload:
         return self.world.broadcast_object(describe_sets(self.task, sets, self._seed, split, self.workers))
 
     def _signature(self, dataset: Dataset, split: str) -> Signature:
-        return signature_of(Batches(self.task, {"": dataset}, self._seed, split), self.workers)
+        return signature_of(self.batches_of({"": dataset}, split), self.workers)
 
     @cached_property
     def provenance(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from hydraspeed.comm.codec import WIRE_DTYPES
 from hydraspeed.config.schema import Settings
 from hydraspeed.data.batches import MicroBatch
-from hydraspeed.data.randomness import seed_group, seed_step
+from hydraspeed.data.randomness import seed_everything, seed_group, seed_step
 from hydraspeed.data.transfer import to_device
 from hydraspeed.engine.model.placement import promote
 from hydraspeed.engine.optim.kernels import fit_gradients
 from hydraspeed.engine.parameters import ParameterTable
+from hydraspeed.tasks.protocol import Referenced
 from hydraspeed.train import conflict
+from hydraspeed.train.modes import evaluating
 from hydraspeed.train.sums import Counts, local_counts
 from hydraspeed.train.workload import Workload
 
@@ -48,6 +50,7 @@ class Reference:
         for parameter in self._parameters.values():
             parameter.data = parameter.data.to(self._device)
         self._buffers: Tensors = {}
+        self._initial: Tensors = {}
 
     @torch.no_grad()
     def load(self, weights: Tensors, buffers: Tensors) -> None:
@@ -55,6 +58,15 @@ class Reference:
         for name, values in weights.items():
             self._parameters[name].copy_(values)
         self._buffers = buffers
+        if self.task.has("reference_outputs") and not self._initial:
+            self._initial = {
+                name: weights[name] for name, each in self._parameters.items() if each.requires_grad
+            }
+
+    def rollout(self, samples: list[Any], seed: int) -> list[Any]:
+        seed_everything(seed, self._device)
+        with evaluating(self.model):
+            return self.task.rollout(self.model, samples, is_rehearsal=False)
 
     def run(self, split: Split, seed: int, precision: str = "fp32") -> Pass:
         """The gradient of the whole step's loss, with each of the split's micro-batches in a pass of its own."""
@@ -105,8 +117,21 @@ class Reference:
         with torch.autocast(
             self._device.type, WIRE_DTYPES[precision] if precision != "fp32" else None, precision != "fp32"
         ):
+            if self._initial:
+                batch = Referenced(batch, self._initial_outputs(batch))
             seed_group(self._settings.seed, micro_batch.group, self._device)
             return self.task.losses_of_pass(self.model, batch, micro_batch.samples)
+
+    def _initial_outputs(self, batch: Any) -> Tensor:
+        trained = {name: self._parameters[name].data for name in self._initial}
+        for name, values in self._initial.items():
+            self._parameters[name].data = values.to(trained[name])
+        with evaluating(self.model):
+            outputs = self.task.reference_outputs(self.model, batch)
+        torch.clear_autocast_cache()
+        for name, values in trained.items():
+            self._parameters[name].data = values
+        return outputs
 
     @torch.no_grad()
     def _put_buffers(self) -> None:

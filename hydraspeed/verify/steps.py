@@ -2,19 +2,23 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hydraspeed.config.batch import BatchPlan, ceil_div, plan_batch
 from hydraspeed.config.schema import Settings
-from hydraspeed.data.batches import training_requests
+from hydraspeed.data.batches import Batches, training_requests
+from hydraspeed.data.order import Sample
 from hydraspeed.data.randomness import seed_step
+from hydraspeed.data.transfer import on_host
 from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import TrainingError
 from hydraspeed.launch.rank import Rank
 from hydraspeed.tasks.run import Run
+from hydraspeed.train.preparation import Preparation
 from hydraspeed.train.progress import Progress
 from hydraspeed.train.run_sync import synchronize
 from hydraspeed.train.step import Stepper
@@ -49,6 +53,9 @@ class Comparison:
         self._workload, self._plain = Workload(settings, rank), Workload(settings, rank)
         self._progress = Progress(settings, self._plan.size, self._workload)
         self._order = self._progress.order()
+        # With a rollout, by rank: what it got in this step, and what it made. Plain PyTorch is given the latter.
+        self._given: list[list[Any]] = []
+        self._made: list[list[Any]] = []
 
     def run(self) -> Finding:
         """The first mismatch, or else the difference that comes nearest to one."""
@@ -60,7 +67,11 @@ class Comparison:
                     settings.init.model_copy(update={"load": "weights"}), self._workload, engine, self._rank
                 )
             reference = Reference(settings, self._plain) if world.rank == 0 else None
-            switches, task.run = TrainableState(engine.model), Run(steps=self._progress.run_length.steps)
+            switches, task.run = (
+                TrainableState(engine.model),
+                Run(steps=self._progress.run_length.steps, seed=settings.seed),
+            )
+            (prepare := Preparation(self._workload, engine)).begin()
             stepper, findings = Stepper(task, engine, world, settings), list[Finding]()
             while len(findings) < STEPS and not any(each.difference.is_mismatch for each in findings):
                 if engine.steps == _MOST_ATTEMPTS:
@@ -70,7 +81,7 @@ class Comparison:
                 changes = switches.changes()
                 if reference is not None:
                     TrainableState(reference.model).apply(changes)
-                findings += filter(None, [self._step(engine, stepper, reference)])
+                findings += filter(None, [self._step(engine, prepare, stepper, reference)])
             return max(
                 findings,
                 key=lambda each: (
@@ -81,13 +92,24 @@ class Comparison:
         finally:
             engine.close()
 
-    def _step(self, engine: Engine, stepper: Stepper, reference: Reference | None) -> Finding | None:
+    def _step(
+        self, engine: Engine, prepare: Preparation, stepper: Stepper, reference: Reference | None
+    ) -> Finding | None:
         task, step, gradients = self._workload.task, engine.steps + 1, Tensors()
         self._rank.heartbeat.begin(f"verifying step {step}")
         task.run.step, task.run.epoch = step, self._progress.run_length.epoch_of(step)
         run, before = copy.deepcopy(task.run), _weights(engine)
         buffers = {name: each.detach().cpu().clone() for name, each in engine.model.named_buffers()}
-        [own] = self._split(self._workload, self._plan, step, [self._world.rank])
+        self._made = []
+        [read] = self._split(self._workload, self._plan, step, [self._world.rank])
+        own = prepare(read, self._workload.training)
+        if task.has("rollout"):
+            self._given, self._made = (
+                self._world.gather_object(
+                    on_host([sample for each in part if each.samples for sample in each.read])
+                )
+                for part in (read, own)
+            )
         seed_step(self._settings.seed, step, self._world.rank, engine.device)
         updated = stepper.run(own, before_update=lambda: gradients.update(_gradients(engine))).updated
         after, finding = _weights(engine), None
@@ -95,6 +117,8 @@ class Comparison:
             reference.task.run = run
             reference.load(before, buffers)
             finding = self._check_gradients(reference, gradients, step, engine.uses_tf32)
+            if step == 1 and len(self._given) > 1 and not finding.difference.is_mismatch:
+                finding = self._check_rollout(reference, finding)
             update = compare_updates(after, reference.updated(gradients), before)
             if update.is_mismatch and not finding.difference.is_mismatch:
                 finding = Finding(step, "update", update)
@@ -127,6 +151,26 @@ class Comparison:
             is_random,
         )
 
+    def _check_rollout(self, reference: Reference, finding: Finding) -> Finding:
+        """Whether it makes the same of all the step's samples at once as of each rank's."""
+
+        def gradients(parts: list[list[Any]], seed: int) -> Tensors:
+            self._made = [reference.rollout(copy.deepcopy(each), seed) for each in parts]
+            one_rank = plan_batch(self._plan.size, None, None, 1, self._plan.group)
+            return reference.run(self._split(self._plain, one_rank, 1, [0]), 1).gradients
+
+        whole = [[sample for own in self._given for sample in own]]
+        expected = gradients(whole, 1)
+        if not (difference := compare_gradients(gradients(self._given, 1), expected, 1e-3)).is_mismatch:
+            return finding
+        if compare_gradients(gradients(whole, 2), expected, 1e-4).is_mismatch:
+            return replace(finding, is_random=True)
+        fault = (
+            f"The cause is the split of the batch by the {self._plan.ranks} ranks: what rollout() makes of a sample "
+            "depends on the others that it gets with it, as when it normalises rewards over them all."
+        )
+        return Finding(1, "gradient", difference, fault)
+
     def _split_fault(self, reference: Reference, whole: Pass, step: int) -> str | None:
         size, mbs, ranks = self._plan.size, self._plan.mbs, self._plan.ranks
         splits = (
@@ -152,6 +196,10 @@ class Comparison:
     def _split(
         self, workload: Workload, plan: BatchPlan, step: int, ranks: Iterable[int], balanced: bool = True
     ) -> Split:
+        if samples := [sample for own in self._made for sample in own]:
+            plan, made = replace(plan, size=len(samples)), Batches(workload.task, {"": samples}, 0, "train")
+            order: Any = {(step - 1) * plan.size + each: Sample(0, each) for each in range(plan.size)}
+            return [made[training_requests(order, plan, rank, step)] for rank in ranks]
         cost = workload.training.balancing_cost(self._settings.batch.balance and balanced)
         return [
             workload.training[training_requests(self._order, plan, rank, step, cost=cost)] for rank in ranks

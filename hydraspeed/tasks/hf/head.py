@@ -45,7 +45,8 @@ def _apply(
     temperature: float,
 ) -> Tensor:
     step = max(256, _CHUNK_LOGITS.get(device_type, 1 << 24) // len(head.weight))
-    kind, bias = hidden.device.type, head.bias
+    kind = hidden.device.type
+    bias: Tensor | None = head.bias
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype
     if temperature != 1:
         hidden, bias = hidden / temperature, None if bias is None else bias / temperature
@@ -163,8 +164,8 @@ class _EachToken(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         (*inputs, chunks), is_frozen = arguments, not any(ctx.needs_input_grad[1:])
-        losses: Tensor
-        losses, gradients = chunks.run(inputs, [is_frozen and each for each in ctx.needs_input_grad])
+        wanted = [is_frozen and each for each in ctx.needs_input_grad]
+        losses, gradients = _Chunks.run(chunks, inputs, wanted)
         ctx.chunks = None if is_frozen else chunks
         ctx.save_for_backward(*gradients[:1] if is_frozen else inputs)
         return losses

@@ -91,7 +91,7 @@ class Linear4bit(nn.Module):
         return packed[: self._codes, None], QuantState(scales, shape, None, _BLOCK, "nf4", dtype)
 
 
-def quantize(model: Any, layers: list[nn.Module]) -> None:
+def quantize(model: Any, layers: list[Any]) -> None:
     """Of a model whose weights are still in their files. Each is read and quantized when the engine places it."""
     new = {layer: Linear4bit(layer) for layer in layers}
     for layer, its_twin in new.items():
