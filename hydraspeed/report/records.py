@@ -11,9 +11,10 @@ from hydraspeed.config.secrets import redact
 from hydraspeed.files import parse_line, read_lines
 from hydraspeed.migrations import read_config, read_metrics, read_stored
 from hydraspeed.report.series import Series
-from hydraspeed.stored import METRICS, RECORD, SUMMARY, TRIALS, flatten, scores_file
+from hydraspeed.stored import METRICS, RECORD, SUMMARY, TABLES, TRIALS, flatten, scores_file
 
 Trial = dict[str, Any]
+_TABLES = 6
 # The names that are not the trainer's or W&B's, and so have come from run.log().
 TASKS_OWN = (
     "^(?!step$|_|(val|monitor|tuning|system|grad/norm|grad/cosine|train/loss)/"
@@ -73,6 +74,23 @@ class Run(Record):
             if path.is_file()
         )
         return [each for each in found if each.keys() >= {"format", "step"}]
+
+    def tables(self) -> dict[str, list[tuple[Any, list[dict[str, Any]]]]]:
+        """By name, with their steps: of those that the task has logged, the first, the last and a few between."""
+        places = defaultdict(list)
+        for number, line in enumerate(read_lines(self.folder / TABLES)):
+            if isinstance(line.get("rows"), list) and all(isinstance(row, dict) for row in line["rows"]):
+                places[line.get("name")].append(number)
+        chosen = {
+            each[(len(each) - 1) * part // (_TABLES - 1)]
+            for each in places.values()
+            for part in range(_TABLES)
+        }
+        found = defaultdict(list)
+        for number, line in enumerate(read_lines(self.folder / TABLES)):
+            if number in chosen:
+                found[str(line.get("name"))].append((line.get("step"), line["rows"]))
+        return found
 
     def under(self, prefix: str) -> dict[str, Series]:
         return {

@@ -15,9 +15,13 @@ from hydraspeed.report.markup import (
     heading,
     join,
     section,
+    setting,
     table,
+    tag,
 )
 from hydraspeed.report.records import Run
+
+_MOST_ROWS = 64
 
 
 def run_view(run: Run, title: str) -> Html:
@@ -87,6 +91,7 @@ def run_view(run: Run, title: str) -> Html:
             ),
             section("Learning", learning),
             section("The task's own numbers", grid(*(single(name, name) for name in run.own_numbers))),
+            *(section(name[:1].upper() + name[1:], *_tables(each)) for name, each in run.tables().items()),
             section("Scores from eval", table(["metric", "value", "after step"], evaluated)),
             section("Speed", speed),
             section("Communication", wire if any(run["comm/bytes"].finite) else Html()),
@@ -94,6 +99,22 @@ def run_view(run: Run, title: str) -> Html:
             config_table(run),
         ]
     )
+
+
+def _tables(by_step: list[tuple[Any, list[dict[str, Any]]]]) -> list[Html]:
+    """The last, and the earlier ones folded away."""
+    shown: list[Html] = []
+    for step, rows in reversed(by_step):
+        columns = list(dict.fromkeys(key for row in rows for key in row))
+        cells = [[_cell(row.get(key)) for key in columns] for row in rows[:_MOST_ROWS]]
+        title = f"Step {figure(step)}" + f": {_MOST_ROWS} of {len(rows):,} rows" * (len(rows) > _MOST_ROWS)
+        parts = tag("summary" if shown else "p", title), tag("div", table(columns, cells), style="texts")
+        shown.append(tag("details" if shown else "div", *parts))
+    return shown
+
+
+def _cell(value: Any) -> str:
+    return figure(value) if value is None or type(value) in (int, float) else setting(value)
 
 
 def steps_of(run: Run) -> str:

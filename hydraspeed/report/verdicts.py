@@ -10,6 +10,11 @@ PHASES = ("data", "forward", "backward", "exchange", "optimizer")
 
 def learning(run: Run) -> Html:
     question, loss = "Does it learn?", run["train/loss"]
+    # Of a reward, say, beside which the loss says little.
+    name = run.monitor.replace("val/", "train/", 1)
+    if name != "train/loss" and loss.last is not None and (own := run[name]).last is not None:
+        detail = f"{name}, steps {figure(own.steps[0])} to {figure(own.steps[-1])}."
+        return card(question, f"{figure(own.finite[0])} → {figure(own.last)}", detail)
     if loss.last is None:
         if not loss.values:
             return card(question, MISSING, "No step has been logged.")

@@ -25,8 +25,11 @@ class Run:
         self._means: dict[str, Mean] = {}
         self._in_pass = False
 
-    def log(self, values: Mapping[str, Any]) -> None:
-        """Numbers go to metrics.jsonl and W&B, and media to W&B. Of a step's passes, their mean counts."""
+    def log(self, values: Mapping[str, Any], weight: int | None = None) -> None:
+        """Numbers go to metrics.jsonl and W&B, tables to the report and W&B, and media to W&B.
+
+        Of a step's passes, their mean counts: by their samples, or else by the `weight` of each call.
+        """
         if not isinstance(values, Mapping):
             raise ConfigError(
                 f"task: run.log() takes a dict from names to values, not {type(values).__name__}."
@@ -34,14 +37,16 @@ class Run:
         for name, value in values.items():
             if not isinstance(name, str) or name in ("", "step", "val/loss") or name.startswith("monitor/"):
                 raise ConfigError(f"task: run.log() cannot use the name {name!r}. Choose another.")
-            if (number := as_number(value)) is not None:
+            if (number := as_number(value)) is not None and weight is not None:
+                add_means(self._means, {name: (number, weight)} if weight else {})
+            elif number is not None:
                 self._numbers[name] = number
-            elif _is_media(value):
+            elif _is_media(value) or is_table(value):
                 self._media[name] = value
             else:
                 raise ConfigError(
-                    f"task: '{name}' in run.log() is {value!r:.60}. It must be one number, or W&B's media such as "
-                    "wandb.Image, wandb.Table or wandb.Histogram."
+                    f"task: '{name}' in run.log() is {value!r:.60}. It must be one number, a list of dicts, or "
+                    "W&B's media such as wandb.Image, wandb.Table or wandb.Histogram."
                 )
 
     def stop(self) -> None:
@@ -88,6 +93,10 @@ def as_number(value: Any) -> float | None:
     if isinstance(value, numbers.Integral):
         return int(value)
     return float(value) if isinstance(value, numbers.Real) else None
+
+
+def is_table(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(row, dict) for row in value)
 
 
 def _is_media(value: Any) -> bool:

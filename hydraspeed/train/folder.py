@@ -32,8 +32,10 @@ from hydraspeed.stored import (
     METRICS,
     OVERLAY,
     RECORD,
+    REFERENCE,
     REPORT,
     SUMMARY,
+    TABLES,
     TASK,
     TASK_HEADER,
     TRIALS,
@@ -44,7 +46,7 @@ from hydraspeed.tracking.wandb_run import WandbRun
 
 _RESULTS = (METRICS, TRIALS, "checkpoints")
 _REWRITTEN = (RECORD, CONFIG, SUMMARY, TASK)
-_FILES = {"run": (METRICS,), "sweep": (TRIALS, OVERLAY, JOURNAL)}
+_FILES = {"run": (METRICS, TABLES, REFERENCE), "sweep": (TRIALS, OVERLAY, JOURNAL)}
 
 
 def experiment_of(settings: Settings, ranks: int) -> dict[str, Any]:

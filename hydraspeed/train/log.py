@@ -1,5 +1,6 @@
 """What a run reports: metrics.jsonl, W&B and the progress bar."""
 
+import json
 import math
 import time
 from collections.abc import Iterator
@@ -12,7 +13,8 @@ from hydraspeed.config.schema import Settings
 from hydraspeed.disk import when_there_is_room
 from hydraspeed.files import Appender, parse_line
 from hydraspeed.launch.rank import Rank
-from hydraspeed.stored import METRICS
+from hydraspeed.stored import METRICS, TABLES
+from hydraspeed.tasks.run import is_table
 from hydraspeed.tracking.events import Events
 from hydraspeed.tracking.terminal import rate
 from hydraspeed.tracking.wandb_run import WandbRun
@@ -53,6 +55,7 @@ class _FirstRankLog(RunLog):
     def __init__(self, folder: Path, steps: int, monitor: str, events: Events, wandb: WandbRun) -> None:
         self._path = folder / METRICS
         self._lines = Appender(self._path)
+        self._tables = Appender(folder / TABLES)
         self._steps = steps
         self._monitor = monitor
         self._events = events
@@ -64,9 +67,9 @@ class _FirstRankLog(RunLog):
 
     def rewind(self, step: int) -> None:
         self._wandb.do(lambda run: run.define_metric("*", step_metric="step"))
-        if self._path.exists():
-            ownership.require_ours(self._path.parent, METRICS)
-            with self._path.open("r+b") as file:
+        for path in filter(Path.exists, (self._path, self._path.with_name(TABLES))):
+            ownership.require_ours(path.parent, path.name)
+            with path.open("r+b") as file:
                 kept = 0
                 for line in file:
                     if line.endswith(b"\n") and (parse_line(line) or {}).get("step", math.inf) <= step:
@@ -77,7 +80,13 @@ class _FirstRankLog(RunLog):
     def record(self, step: int, metrics: dict[str, Any], media: dict[str, Any]) -> None:
         line = {"step": step, **metrics}
         # W&B drops a step lower than its last, so ours is a metric, and the x-axis.
-        self._wandb.do(lambda run: run.log(line | media))
+        tables = {
+            name: json.loads(json.dumps(each, default=str)) for name, each in media.items() if is_table(each)
+        }
+        self._wandb.do(
+            lambda run: run.log(line | media | {name: _for_wandb(each) for name, each in tables.items()})
+        )
+        self._tables.append(*({"step": step, "name": name, "rows": rows} for name, rows in tables.items()))
         if "monitor/best_step" in metrics:
             best = {name: metrics[f"monitor/{name}"] for name in ("best_step", "best_value")}
             self._wandb.do(lambda run: run.summary.update(best))
@@ -93,6 +102,7 @@ class _FirstRankLog(RunLog):
 
     def flush(self) -> None:
         when_there_is_room(self._lines.flush)
+        when_there_is_room(self._tables.flush)
 
     def wants_progress(self) -> bool:
         self._lines.append()
@@ -113,9 +123,9 @@ class _FirstRankLog(RunLog):
         plain = now >= self._next_plain_line
         if plain or milestone:
             self._next_plain_line = now + min(300.0, max(5.0, (now - began) / 10))
-        labels = {"train/loss": "loss", self._monitor: self._monitor} | {"val/loss": "val loss"}
-        shown = dict.fromkeys(["train/loss", "val/loss", self._monitor])
-        details = [f"{labels[name]} {metrics[name]:.4f}" for name in shown if name in metrics]
+        labels = {"train/loss": "loss", "val/loss": "val loss"}
+        shown = dict.fromkeys([*labels, self._monitor.replace("val/", "train/", 1), self._monitor])
+        details = [f"{labels.get(name, name)} {metrics[name]:.4f}" for name in shown if name in metrics]
         if self._speed is not None:
             details.append(f"{rate(self._speed)} samples/s")
         self._events.emit(
@@ -130,3 +140,10 @@ class _FirstRankLog(RunLog):
             keep=milestone,
             plain=plain,
         )
+
+
+def _for_wandb(rows: list[dict[str, Any]]) -> Any:
+    import wandb
+
+    columns: list[Any] = list(dict.fromkeys(key for row in rows for key in row))
+    return wandb.Table(columns, [[row.get(key) for key in columns] for row in rows], allow_mixed_types=True)

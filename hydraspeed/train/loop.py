@@ -13,7 +13,7 @@ from hydraspeed.data.randomness import seed_everything, seed_step
 from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.errors import ConfigError, TrainingError
 from hydraspeed.launch.rank import Rank
-from hydraspeed.tasks.run import Run
+from hydraspeed.tasks.run import Run, is_table
 from hydraspeed.tracking.profile import tracing
 from hydraspeed.tracking.wandb_run import FINISH_TIMEOUT_S
 from hydraspeed.train.checkpoints import Checkpoints
@@ -39,6 +39,7 @@ from hydraspeed.train.workload import Workload
 
 _FIRST_STEP_TIMEOUTS = 9
 _SCALE_SEARCH_STEPS = 17
+_IDLE_STEPS = 10
 
 
 class Training:
@@ -66,7 +67,7 @@ class Training:
         self._monitor = Monitor(settings.trainer.monitor, settings.trainer.monitor_mode)
         self._run = Run(seed=settings.seed)
         self._stopped_by_task = False
-        self._first_step = 1
+        self._first_step, self._steps_without_gradient = 1, 0
         rank.events.emit("facts", rows=describe(settings, plan, workload, engine))
 
     def run(self, group: str | None, given_keys: set[str]) -> int:
@@ -275,6 +276,12 @@ class Training:
                 task.after_step(engine.model)
             assert isinstance(engine, ImplicitEngine)
             engine.after_edits()
+        self._steps_without_gradient = self._steps_without_gradient + 1 if engine.grad_norm == 0 else 0
+        if self._steps_without_gradient == min(_IDLE_STEPS, self._run_length.steps) and task.has("rollout"):
+            self._rank.events.warn(
+                f"The gradient was 0 in {self._steps_without_gradient} steps in a row, so they taught nothing. With "
+                "rewards, that is so when all answers to a prompt get the same."
+            )
         if result.updated and engine.average is not None:
             engine.average.update()
 
@@ -300,10 +307,12 @@ class Training:
                 f"task: run.log() uses the name '{min(taken)}', which is the trainer's. Choose another."
             )
         self._stopped_by_task = own.stop
-        if line or own.media:
-            log.record(step, line | own.numbers, own.media)
+        # A table in every step would make the folder, and W&B, grow fast.
+        media = {name: each for name, each in own.media.items() if logged or not is_table(each)}
+        if line or media:
+            log.record(step, line | own.numbers, media)
         if line or result.loss_requested:
-            log.progress(step, line or self._stepper.metrics(result))
+            log.progress(step, (line or self._stepper.metrics(result)) | own.numbers)
 
     def _logged_by_task(self) -> Logged:
         return synchronize(self._run, self._rank.world) if self._workload.task.uses_run else Logged()
