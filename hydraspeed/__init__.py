@@ -24,7 +24,7 @@ def __getattr__(name: str) -> Any:
         return import_module("hydraspeed.cli.fit").fit
     if name in _DROP_IN:
         return getattr(import_module("hydraspeed.dropin.initialize"), name)
-    if name in ("autotune", "errors"):
+    if name in ("autotune", "errors", "hf"):
         return import_module(f"hydraspeed.{name}")
     if name in _PARTS:
         return getattr(import_module("hydraspeed.dropin.imports.finder").Module("deepspeed"), name)

@@ -1,4 +1,4 @@
-"""The methods that `hf_lm` has beyond a user's task."""
+"""The methods that a task on a Hugging Face model has beyond a user's task."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,11 +14,17 @@ from hydraspeed.tasks.tensor_files import LazyTensor
 class PretrainedTask(Protocol):
     """What `hf_lm` offers beyond the public methods, for models that are large or mostly frozen."""
 
+    def suited_defaults(self) -> tuple[float, tuple[str, str]]:
+        """A factor for the usual learning rate, and the metric to monitor with its direction."""
+
     def plan_for(self, device_type: str) -> None:
         """From now on it runs on fake CPU tensors: it reads no weights, and takes the way that it would there."""
 
     def set_compiled(self, is_compiled: bool) -> None:
         """Whether the model's blocks are, and so its loss should be."""
+
+    def find_shortcuts(self, model: nn.Module) -> None:
+        """Make the trial passes now that its first one would begin with."""
 
     def hub_model(self) -> HubModel | None:
         """None for a folder."""

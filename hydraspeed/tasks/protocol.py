@@ -106,6 +106,9 @@ class Task:
         """Whether it keeps the contract of the engine's core. A built-in class says so, and not for subclasses."""
         return bool(stage <= vars(type(self._task)).get("_explicit_up_to_stage", -1))
 
+    def suited_defaults(self) -> tuple[float, tuple[str, str] | None]:
+        return self._task.suited_defaults() if isinstance(self._task, PretrainedTask) else (1.0, None)
+
     @property
     def starts_pretrained(self) -> bool:
         return bool(getattr(self._task, "starts_pretrained", False))
@@ -193,6 +196,11 @@ class Task:
 
     def rollout(self, model: nn.Module, samples: list[Any], is_rehearsal: bool) -> list[Any]:
         """A built-in task can rehearse with samples that are as costly as any, and are had at once."""
+        if isinstance(self._task, PretrainedTask):
+            # Also on a rank without samples, or at stage 3 it would do so later, alone.
+            self._task.find_shortcuts(model)
+        if not samples:
+            return []
         if is_rehearsal and self.has("_rehearse_rollout"):
             return list(self._task._rehearse_rollout(model, samples))
         with self.run._averaging(len(samples)):
@@ -311,9 +319,10 @@ class Task:
     def _call(self, method: str, model: nn.Module, batch: Any) -> Any:
         given: dict[str, Any] = {"run": self.run} if method in self._takes_run else {}
         if method in self._takes_reference and self.has("reference_outputs"):
-            if not isinstance(batch, Referenced):  # In a check, where any weights will do.
+            if not isinstance(batch, Referenced):
+                # In a check, any weights will do. But a term that is 0 where the two agree would show nothing.
                 with torch.no_grad():
-                    batch = Referenced(batch, self.reference_outputs(model, batch))
+                    batch = Referenced(batch, 0.9 * self.reference_outputs(model, batch))
             given["reference"] = batch.reference
         return getattr(self._task, method)(model, bare(batch), **given)
 

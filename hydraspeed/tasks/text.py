@@ -1,5 +1,6 @@
 """What the built-in tasks share: the text that they read, and checks on their arguments."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,14 @@ def require_positive(**arguments: Any) -> None:
     for name, value in arguments.items():
         if type(value) is not int or value < 1:
             raise ConfigError(f"task.{name}: must be a whole number above 0, not {value!r}.")
+
+
+def require_number(may_be_zero: bool = False, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if type(value) not in (int, float) or not 0 <= value < math.inf or not (value or may_be_zero):
+            raise ConfigError(
+                f"task.{name}: must be a number {'of at least' if may_be_zero else 'above'} 0, not {value!r}."
+            )
 
 
 def require_fraction(**arguments: Any) -> None:

@@ -78,9 +78,10 @@ def settled(settings: Settings, workload: "Workload", steps: int, rank: "Rank") 
         "optim.lr": _rate_for(workload),
         "schedule.warmup_steps": min(settings.schedule.warmup_steps, steps // _WARM_UP_SHARE),
     }
-    values = {
+    values: dict[str, Any] = {
         key: each for key, each in suited.items() if each not in (None, settings.left_out.get(key, each))
     }
+    values |= _monitor_for(settings, workload)
     if values and settings.init.load == "all":
         # It goes on from another run, and what suited that one stays.
         then = world.broadcast_object(_of_the_run_at(Path(str(settings.init.path))))
@@ -109,7 +110,24 @@ def _of_the_run_at(path: Path) -> dict[str, Any]:
     return {}
 
 
+def _monitor_for(settings: Settings, workload: "Workload") -> dict[str, str]:
+    """The task's own, where its validation loss says little."""
+    keys, monitor = ("trainer.monitor", "trainer.monitor_mode"), workload.task.suited_defaults()[1]
+    is_open = (
+        settings.left_out.get(keys[0]) == KEPT[keys[0]]
+        and workload.scored
+        and settings.trainer.eval_samples != 0
+    )
+    own = dict(zip(keys, monitor, strict=True)) if monitor and is_open else {}
+    return {key: each for key, each in own.items() if each != settings.left_out.get(key, each)}
+
+
 def _rate_for(workload: "Workload") -> float | None:
+    rate = _usual_rate(workload)
+    return rate and float(f"{rate * workload.task.suited_defaults()[0]:.6g}")
+
+
+def _usual_rate(workload: "Workload") -> float | None:
     """None unless pretrained weights are trained or adapted. A new head on a frozen body keeps the usual rate."""
     model = workload.model
     if any("lora_" in name and each.requires_grad for name, each in model.named_parameters()):

@@ -25,7 +25,7 @@ def rolled_out(
     seed_everything(derive_seed(task.run.seed, "rollout", task.run.step, world.rank), engine.device)
 
     def work() -> list[Any]:
-        made = engine.forward(lambda: task.rollout(engine.model, given, is_rehearsal)) if given else []
+        made = engine.forward(lambda: task.rollout(engine.model, given, is_rehearsal))
         if len(made) != len(given) and (task.couples_samples or micro_batches[0].group is not None):
             raise ConfigError(
                 f"task: rollout() returned {len(made)} samples for {len(given)}. With batch.group_size or "

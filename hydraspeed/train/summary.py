@@ -87,11 +87,13 @@ def _has_ended(summary: dict[str, Any], trainer: TrainerSettings) -> bool:
 def objective(summary: dict[str, Any], trainer: TrainerSettings) -> float | None:
     """The monitored metric's last value, for a sweeper."""
     metrics = summary.get("metrics", {})
-    if trainer.monitor not in metrics:
+    # The run may have settled on its task's own.
+    name, mode = summary.get("monitor", trainer.monitor), summary.get("monitor_mode", trainer.monitor_mode)
+    if name not in metrics:
         return None
     # null is a value that was not finite, which a sweeper should take for a bad one.
-    worst = math.inf if trainer.monitor_mode == "min" else -math.inf
-    return worst if metrics[trainer.monitor] is None else float(metrics[trainer.monitor])
+    worst = math.inf if mode == "min" else -math.inf
+    return worst if metrics[name] is None else float(metrics[name])
 
 
 def outline(summary: dict[str, Any]) -> str:

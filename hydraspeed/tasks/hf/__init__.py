@@ -1,1 +1,1 @@
-"""The parts of `task=hf_lm`."""
+"""The parts of the tasks on Hugging Face causal models. hydraspeed/hf.py has the public ones."""

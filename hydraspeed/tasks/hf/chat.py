@@ -59,15 +59,9 @@ class ChatFormat:
         return _within(np.array([*(~each for each in first), *tokens, *last], np.int32), context)
 
     def _masked(self, text: str, spans: Iterable[Span], context: int) -> NDArray[np.int32]:
-        # Only its start, since a tokenizer needs a hundred times the memory of its input.
-        length = 16 * context + _MARGIN
-        while True:
-            encoded = self._tokenizer(
-                text[:length], add_special_tokens=False, return_offsets_mapping=True, verbose=False
-            )
-            if length >= len(text) or len(encoded["input_ids"]) > context + _MARGIN:
-                break
-            length *= 4
+        encoded, length = start_of(
+            self._tokenizer, text, context, add_special_tokens=False, return_offsets_mapping=True
+        )
         tokens = np.array(encoded["input_ids"], np.int32)
         begins, ends = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
         # Such a token may swallow the spaces beside it, which belong to another's text.
@@ -97,6 +91,16 @@ class ChatFormat:
     def _greedy_tokens(self) -> list[int]:
         added = self._tokenizer.added_tokens_decoder.items()
         return [token for token, each in added if (each.lstrip or each.rstrip) and each.content.strip()]
+
+
+def start_of(tokenizer: Any, text: str, context: int, **options: Any) -> tuple[Any, int]:
+    """Enough of a text for a context, encoded, and how long that is. A tokenizer needs a hundred times its memory."""
+    length = 16 * context + _MARGIN
+    while True:
+        encoded = tokenizer(text[:length], verbose=False, **options)
+        if length >= len(text) or len(encoded["input_ids"]) > context + _MARGIN:
+            return encoded, length
+        length *= 4
 
 
 def _within(tokens: NDArray[np.int32], context: int) -> Encoded:

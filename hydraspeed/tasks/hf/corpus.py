@@ -10,8 +10,8 @@ from itertools import accumulate, chain, islice, pairwise
 from typing import Any, NamedTuple
 
 from hydraspeed.errors import ConfigError
-from hydraspeed.tasks.hf.chat import ChatFormat, lacking, token_ids
-from hydraspeed.tasks.hf.conversations import BadRecord, Conversation
+from hydraspeed.tasks.hf.chat import lacking, token_ids
+from hydraspeed.tasks.hf.conversations import BadRecord
 from hydraspeed.tasks.hf.documents import Cutter, Encoder, between_words
 from hydraspeed.tasks.hf.pretrained import Pretrained
 from hydraspeed.tasks.hf.reader import Reader
@@ -42,7 +42,7 @@ class _Piece(NamedTuple):
 
     file: int
     number: int
-    content: str | Conversation
+    content: Any
     place: str = ""
     has_field: bool = False
     unread: Mapping[str, int] = {}
@@ -66,11 +66,10 @@ class Corpus:
             raise ConfigError(
                 f"task.context={context} is more than the {limit} tokens that {pretrained.name} takes."
             )
-        self._text_context, self._chat_context = (
-            context or min(each, limit) for each in (_TEXT_CONTEXT, _CHAT_CONTEXT)
-        )
+        usual = (_TEXT_CONTEXT, _CHAT_CONTEXT + getattr(reader, "answer_tokens", 0))
+        self._text_context, self._chat_context = (context or min(each, limit) for each in usual)
         self._encoder = Encoder(pretrained.tokenizer)
-        self._chat = ChatFormat(pretrained.tokenizer, template, pretrained.name, reader.is_earlier)
+        self._chat = reader.format(pretrained, template)
         self._bytes_read = 0
         # The files of one archive follow each other, and it counts once.
         sizes = (
@@ -122,8 +121,8 @@ class Corpus:
             )
         if facts.get("conversations") and not facts["arrays"]:
             raise ConfigError(
-                f"{self._key}: no conversation has a turn of the assistant within its first {self._chat_context} "
-                "tokens, so there is nothing to learn. Check the roles, the answers' weights, and task.context."
+                f"{self._key}: all {self._reader.noun} would be left out, so there is nothing to learn. "
+                f"{self._reader.why_left_out(self._chat_context)}. Check the data and task.context."
             )
 
     def _versions(self) -> list[object]:

@@ -47,10 +47,10 @@ class Data:
         }
         self._training = {name: self._for_training(own) for name, own in training.items()}
         files = [each for own in self._training.values() for each in own.files]
-        if reader.field != "text" and all(each.kind == "text" for each in files):
-            raise ConfigError(f"task.field has no effect: {files[0]} is plain text, and has no records.")
         for own in (*self._training.values(), *self._held_out.values()):
             reader.check(own.files)
+        if reader.field != "text" and {each.kind for each in files} == {"text"}:
+            raise ConfigError(f"task.field has no effect: {files[0]} is plain text, and has no records.")
 
     def _for_training(self, source: Source) -> Source:
         """A folder often holds the files for validation too."""
@@ -70,12 +70,17 @@ class Data:
     def has_conversations(self) -> bool:
         return any(each.store.facts.get("conversations") for each in self._whole.values())
 
+    def files(self, split: str, name: str) -> list[DataFile]:
+        return (self._held_out if split == "val" and self._held_out else self._training)[name].files
+
     def sets(self, split: str) -> Sets:
         require_split(split)
         training, validation = self._split
         if split == "val":
             if self._held_out:
-                data_report.describe_held_out(self._held_out, validation, bool(self._scored_again))
+                data_report.describe_held_out(
+                    self._reader, self._held_out, validation, bool(self._scored_again)
+                )
             return validation
         for name in (name for name, each in training.items() if not len(each)):
             raise ConfigError(
@@ -83,7 +88,7 @@ class Data:
                 f"tokens leave no sample to train on with task.val_fraction={self._val_fraction}."
             )
         is_replaced = bool(self._held_out) and self._val_fraction not in (0, VAL_FRACTION)
-        data_report.describe(self._training, training, self._pretrained.tokenizer, is_replaced)
+        data_report.describe(self._reader, self._training, training, self._pretrained.tokenizer, is_replaced)
         return training
 
     @cached_property
@@ -122,6 +127,8 @@ class Data:
 
     @cached_property
     def _whole(self) -> Sets:
+        if not self._training:
+            raise ConfigError(f"task.path: a value is required: the file of {self._reader.noun}.")
         sets, field = self._read(self._training), self._reader.field
         if field != "text" and not any(each.store.facts.get("with_field") for each in sets.values()):
             raise ConfigError(f"task.field: no record has a field '{field}'.")
@@ -137,7 +144,7 @@ class Data:
 
     def _require_most(self, key: str, facts: Facts) -> None:
         total, context = facts["conversations"], facts["chat_context"]
-        most, of_all = _MOST_LOST * total, f"of the {total:,} conversations in {key}"
+        most, of_all = _MOST_LOST * total, f"of the {total:,} {self._reader.noun} in {key}"
         if self.context is None and facts["harmed"] > most and 2 * facts["cut"] >= facts["harmed"]:
             raise ConfigError(
                 f"task.context: {facts['cut']:,} {of_all} are longer than {context:,} tokens, and would be cut. "
@@ -145,9 +152,8 @@ class Data:
             )
         if facts["without_targets"] > most or (self.context is None and facts["harmed"] > most):
             raise ConfigError(
-                f"{key}: {facts['without_targets']:,} {of_all} would be left out. They have no answer within "
-                f"{context:,} tokens, or only one that is empty or marked as not to be learnt. Check the roles "
-                "and task.context, or take them out of the data."
+                f"{key}: {facts['without_targets']:,} {of_all} would be left out. "
+                f"{self._reader.why_left_out(context)}. Check the data and task.context, or take them out."
             )
         if facts["lacking"] > most:
             raise ConfigError(

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from hydraspeed.tasks.hf.chat import token_ids
-from hydraspeed.tasks.hf.reader import Source
+from hydraspeed.tasks.hf.reader import Reader, Source
 from hydraspeed.tasks.hf.samples import Samples
 from hydraspeed.tasks.notices import notices
 
@@ -25,7 +25,11 @@ _COUNTS = {
 
 
 def describe(
-    sources: Mapping[str, Source], by_name: Mapping[str, Samples], tokenizer: Any, replaces_fraction: bool
+    reader: Reader,
+    sources: Mapping[str, Source],
+    by_name: Mapping[str, Samples],
+    tokenizer: Any,
+    replaces_fraction: bool,
 ) -> None:
     facts, sets = notices().facts, list(by_name.values())
     files = sum(len(each.files) for each in sources.values())
@@ -39,7 +43,7 @@ def describe(
     if copies := sum(len(each.dropped) for each in sets):
         facts["Tokens"] += f"\n{copies:,} samples are kept out of training, since validation has them too"
         notices().counts["validation_copies_left_out"] = copies
-    _count("", sources, sets)
+    _count(reader, "", sources, sets)
     folder, size = sets[0].store.folder, f"{sum(each.store.size for each in sets) / 1e6:,.1f} MB"
     where = folder if len(sets) == 1 else folder.parent
     facts["Cache"] = (
@@ -48,31 +52,31 @@ def describe(
         else f"{size}, not kept: set XDG_CACHE_HOME to a folder that can be written and locked"
     )
     if chats := next((each for each in sets if each.store.facts.get("conversations")), None):
-        facts["Chats"] = _conversations(sets)
+        facts["Chats" if type(reader) is Reader else reader.noun.title()] = _conversations(reader, sets)
         first = map(chats.__getitem__, range(min(len(chats), 1000)))
         example = next((each for each in first if each.min() < 0), chats[0])
-        facts["Example"] = f"{_marked(example, tokenizer)}\n(the model learns what is between [[ and ]])"
+        facts["Example"] = f"{_marked(reader.example(example), tokenizer)}\n({reader.legend})"
 
 
 def describe_held_out(
-    sources: Mapping[str, Source], by_name: Mapping[str, Samples], is_trained_on: bool
+    reader: Reader, sources: Mapping[str, Source], by_name: Mapping[str, Samples], is_trained_on: bool
 ) -> None:
     sets, lines = list(by_name.values()), []
     if any(_total(sets, name) for name in ("cut", "without_targets", "lacking")):
-        lines.append(_conversations(sets))
+        lines.append(_conversations(reader, sets))
     if is_trained_on:
         lines.append("task.val_path names a file of task.path, so its score is of data that is trained on")
     if lines:
         notices().facts["Held out"] = "\n".join(lines)
-    _count("val_", sources, sets)
+    _count(reader, "val_", sources, sets)
 
 
-def _count(prefix: str, sources: Mapping[str, Source], sets: list[Samples]) -> None:
+def _count(reader: Reader, prefix: str, sources: Mapping[str, Source], sets: list[Samples]) -> None:
     for name, fact in _COUNTS.items():
         # A 0 says something only of the usual two.
         is_usual = fact in ("cut", "without_targets") and _total(sets, "conversations")
         if (count := _total(sets, fact)) or is_usual:
-            notices().counts[prefix + name] = count
+            notices().counts[prefix + name.replace("conversations", reader.noun)] = count
     lines = []
     if files := [str(file) for each in sources.values() for file in each.passed_over]:
         notices().counts[f"{prefix}files_left_out"] = len(files)
@@ -102,9 +106,9 @@ def _total(sets: list[Samples], name: str) -> int:
     return sum(each.store.facts.get(name, 0) for each in sets)
 
 
-def _conversations(sets: list[Samples]) -> str:
+def _conversations(reader: Reader, sets: list[Samples]) -> str:
     counted = (
-        f"{_total(sets, 'conversations'):,} conversations: {_total(sets, 'cut'):,} cut at "
+        f"{_total(sets, 'conversations'):,} {reader.noun}: {_total(sets, 'cut'):,} cut at "
         f"{sets[0].store.facts['chat_context']:,} tokens, "
         f"{_total(sets, 'without_targets'):,} left out with nothing to learn"
     )

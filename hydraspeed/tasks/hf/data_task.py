@@ -12,7 +12,7 @@ from hydraspeed.tasks.hf.data import VAL_FRACTION, Data
 from hydraspeed.tasks.hf.model_task import ModelTask
 from hydraspeed.tasks.hf.packing import packed
 from hydraspeed.tasks.hf.planning import FullSamples, assumed_sets
-from hydraspeed.tasks.hf.reader import RULES, reader_of
+from hydraspeed.tasks.hf.reader import RULES, Reader, reader_of
 from hydraspeed.tasks.lm import draw
 from hydraspeed.tasks.notices import notices
 from hydraspeed.tasks.text import require_fraction
@@ -42,7 +42,11 @@ class DataTask(ModelTask):
         require_fraction(val_fraction=val_fraction)
         if context is not None and (type(context) is not int or context < 2):
             raise ConfigError(f"task.context: must be a whole number above 1, not {context!r}.")
-        reader = reader_of(field, ignore_fields, rules)
+        reader = self._own_reader(reader_of(field, ignore_fields, rules))
+        if pack is True and type(reader) is not Reader:
+            raise ConfigError(
+                f"task.pack: {reader.noun} cannot be packed. A pass joins them without padding as it is."
+            )
         if not isinstance(pack, bool):
             raise ConfigError(f"task.pack: must be true or false, not {pack!r}.")
         super().__init__(
@@ -58,9 +62,20 @@ class DataTask(ModelTask):
         self._pack = pack
         self._data = Data(self._pretrained, reader, path, val_path, val_fraction, context, self._template)
 
+    def _own_reader(self, usual: Reader) -> Reader:
+        return usual
+
+    def _full_sample(self, context: int) -> Any:
+        """For a plan that cannot read the data."""
+        return torch.arange(context + 1) % 2
+
     @cached_property
     def _assumed_sets(self) -> dict[str, FullSamples] | None:
-        return assumed_sets(self._pretrained, self._data.context, self._pack) if self._is_planned else None
+        return (
+            assumed_sets(self._pretrained, self._data.context, self._pack, self._full_sample)
+            if self._is_planned
+            else None
+        )
 
     @property
     def _has_conversations(self) -> bool:

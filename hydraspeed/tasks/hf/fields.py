@@ -30,6 +30,7 @@ ANSWER = (
     *("completion", "output", "response", "solution", "answer", "outputs", "outputtext"),
     *("assistant", "assistantresponse", "reply", "target", "targets", "targettext"),
 )
+CHOSEN, REJECTED = ("chosen", "chosenresponse"), ("rejected", "rejectedresponse")
 TOOLS = ("tools", "functions")
 
 # Of a message.

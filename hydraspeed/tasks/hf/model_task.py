@@ -1,7 +1,9 @@
 """What every task on a Hugging Face causal model does: loading it, LoRA, and the export."""
 
-import math
-from contextlib import suppress
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,10 @@ from torch import Tensor, nn
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import read_text
 from hydraspeed.private.transformers import layers_to_quantize
-from hydraspeed.tasks.hf import router
+from hydraspeed.tasks.hf import router, sampling
+from hydraspeed.tasks.hf.answers import AnswerFormat, Prompt, as_messages
+from hydraspeed.tasks.hf.chat import ChatFormat
+from hydraspeed.tasks.hf.conversations import BadRecord, messages_of
 from hydraspeed.tasks.hf.export import (
     copy_other_files,
     export_adapter,
@@ -24,19 +29,26 @@ from hydraspeed.tasks.hf.init_weights import fresh_model
 from hydraspeed.tasks.hf.layout import Weights
 from hydraspeed.tasks.hf.lora import Adapter, lora_of
 from hydraspeed.tasks.hf.lora_targets import untrained_tokens
-from hydraspeed.tasks.hf.passes import Batch, Passes
+from hydraspeed.tasks.hf.passes import Batch, LogProbs, Passes, remove_dropout
 from hydraspeed.tasks.hf.pretrained import Pretrained
 from hydraspeed.tasks.hf.quantize import quantize, wants_nf4
 from hydraspeed.tasks.hf.reader import RULES
+from hydraspeed.tasks.hf.sampling import Sampling
 from hydraspeed.tasks.lm import decay_matrices_only
 from hydraspeed.tasks.notices import notices
+from hydraspeed.tasks.run import Run
 from hydraspeed.tasks.tensor_files import LazyTensor, read_deferred
+from hydraspeed.tasks.text import require_number
 
 
 class ModelTask:
     """A subclass adds the data and the losses."""
 
     export_ignores: tuple[str, ...] = ("chat_template",)
+    # An objective that compares log-probabilities would compare the noise.
+    keeps_dropout = True
+    # Of the usual learning rate; and the metric that picks the best step, with its direction.
+    _rate_factor, _monitor = 1.0, ("val/loss", "min")
 
     def __init__(
         self,
@@ -68,14 +80,86 @@ class ModelTask:
         self._from_scratch, self._rules = from_scratch, rules
         self._passes = Passes()
         self.starts_pretrained = not from_scratch
-        if router_loss is not None and not (
-            type(router_loss) in (int, float) and 0 <= router_loss < math.inf
-        ):
-            raise ConfigError(f"task.router_loss: must be a number of at least 0, not {router_loss!r}.")
+        if router_loss is not None:
+            require_number(may_be_zero=True, router_loss=router_loss)
         self._router_loss = 0.0 if router_loss is None and rules < 2 else router_loss
+
+    # For subclasses.
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._pretrained.tokenizer
+
+    def encode(self, prompt: Any, answers: Sequence[Any]) -> list[Tensor]:
+        """Of texts, or of lists of messages: a group for `collate`, with a sample for each answer."""
+        with _explaining():
+            contents = [
+                each if isinstance(each, str) else messages_of(each, "answer", ()) for each in answers
+            ]
+            is_plain = all(isinstance(each, str) for each in contents)
+            samples = self._format.samples(_prompt_of(prompt, is_plain), contents, self._limit)
+        if (longest := max(map(len, samples))) > self._limit:
+            raise ConfigError(f"task: encode() made {longest:,} tokens, and the model takes {self._limit:,}.")
+        return [torch.from_numpy(each).long() for each in samples]
+
+    def encode_prompt(self, prompt: Any) -> list[int]:
+        with _explaining():
+            return self._format.prompt_tokens(_prompt_of(prompt), self._limit)
+
+    def log_probs(self, model: nn.Module, batch: Batch, temperature: float = 1.0) -> LogProbs:
+        return self._passes.log_probs(model, batch, temperature)
+
+    def generate(
+        self,
+        model: nn.Module,
+        prompts: Sequence[list[int]],
+        run: Run,
+        answers: int = 1,
+        max_new_tokens: int = 512,
+        temperature: float = 1.0,
+    ) -> list[list[list[int]]]:
+        """Inside `rollout`: each prompt's answers, which depend on neither the rank nor the other prompts."""
+        if (longest := max(map(len, prompts)) + max_new_tokens) > self._limit:
+            raise ConfigError(
+                f"task: generate() may reach {longest:,} tokens, and the model takes {self._limit:,}."
+            )
+        settings = Sampling(answers, max_new_tokens, temperature, self._end_tokens, (run.seed, run.step))
+        with self._passes.uncompiled():
+            return sampling.sample(model, prompts, settings, self._passes.joins(model))
+
+    def _rehearse_generate(
+        self, model: Any, prompts: list[list[int]], answers: int, max_new_tokens: int
+    ) -> None:
+        if self._passes.joins(model):
+            with self._passes.uncompiled():
+                kind = self._passes.planned_device or model.device.type
+                sampling.rehearse(model, prompts, Sampling(answers, max_new_tokens, 1.0, (), ()), kind)
+
+    @cached_property
+    def _format(self) -> AnswerFormat:
+        return AnswerFormat(self.tokenizer, self._template, self._pretrained.name)
+
+    @property
+    def _limit(self) -> int:
+        return getattr(self._pretrained.config, "max_position_embeddings", None) or sys.maxsize
+
+    @cached_property
+    def _end_tokens(self) -> set[int]:
+        listed = self._pretrained.generation_config().eos_token_id
+        of_a_turn = ChatFormat(self.tokenizer, self._template, self._pretrained.name).end_token
+        ends = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id, of_a_turn]
+        return {each for each in ends if each is not None}
+
+    # For the trainer: see pretrained_task.py.
+
+    def suited_defaults(self) -> tuple[float, tuple[str, str]]:
+        return self._rate_factor, self._monitor
 
     def plan_for(self, device_type: str) -> None:
         self._passes.planned_device = device_type
+
+    def find_shortcuts(self, model: nn.Module) -> None:
+        self._passes.joins(model)
 
     def set_compiled(self, is_compiled: bool) -> None:
         self._passes.is_compiled = is_compiled
@@ -140,6 +224,8 @@ class ModelTask:
                 if not deferred:
                     read_deferred(model)
         self._balance(model)
+        if not self.keeps_dropout:
+            remove_dropout(model)
         trainable: nn.Module = model.train()
         return trainable
 
@@ -204,3 +290,17 @@ class ModelTask:
         save_generation_config(self._pretrained, template, chats, out)
         save_tokenizer(self._pretrained, template, out)
         return target
+
+
+def _prompt_of(prompt: Any, may_be_plain: bool = True) -> Prompt:
+    if isinstance(prompt, str):
+        return Prompt(prompt if may_be_plain else as_messages(prompt, "user"))
+    return Prompt(messages_of(prompt, "prompt", ()))
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except BadRecord as fault:
+        raise fault.at("what was given to encode()", "task") from None

@@ -18,7 +18,7 @@ from hydraspeed.tasks.hf.chat import token_ids
 from hydraspeed.tasks.hf.long_rope import long_tokens, scaled_apart
 from hydraspeed.tasks.hf.ragged import NoKernelError
 from hydraspeed.tasks.hf.router import Routing, require_known_loss, top_k_of
-from hydraspeed.tasks.hf.varlen_attention import NAME, Row, joining
+from hydraspeed.tasks.hf.varlen_attention import NAME, Row, attending
 from hydraspeed.tasks.lm import PADDING
 from hydraspeed.tasks.notices import notices
 from hydraspeed.tasks.pooling import current_pool
@@ -64,20 +64,19 @@ class LogProbs(NamedTuple):
 
     # Of each token, one answer after another.
     tokens: Tensor
-    # The tokens in each answer.
-    lengths: list[int]
+    # The tokens in each answer, as plain numbers.
+    counts: list[int]
     # To be returned with the task's own: a mixture of experts' balancing loss, or nothing.
     losses: dict[str, Tensor]
 
     @property
     def sums(self) -> Tensor:
         """Of each answer."""
-        return pad_sequence(list(self.tokens.split(self.lengths)), batch_first=True).sum(1)
+        return pad_sequence(list(self.tokens.split(self.counts)), batch_first=True).sum(1)
 
     @property
-    def means(self) -> Tensor:
-        """Of each answer, for one of its tokens."""
-        return self.sums / torch.tensor(self.lengths, device="cpu").to(self.tokens.device, non_blocking=True)
+    def lengths(self) -> Tensor:
+        return torch.tensor(self.counts, device="cpu").to(self.tokens.device, non_blocking=True)
 
 
 class Shortcuts(NamedTuple):
@@ -96,13 +95,13 @@ class Passes:
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         outputs, targets, router = self._at_targets(model, batch)
-        if not self._shortcuts_of(model, batch).slim_head:
+        if not self._shortcuts_of(model).slim_head:
             return {"lm": functional.cross_entropy(outputs.float(), targets, reduction="sum")} | router
         return {"lm": head.cross_entropy_sum(outputs, *self._head_of(model, targets))} | router
 
     def log_probs(self, model: Any, batch: Batch, temperature: float) -> LogProbs:
         outputs, targets, router = self._at_targets(model, batch)
-        if self._shortcuts_of(model, batch).slim_head:
+        if self._shortcuts_of(model).slim_head:
             tokens = head.log_probs(outputs, *self._head_of(model, targets), temperature)
         else:
             tokens = -functional.cross_entropy(outputs.float() / temperature, targets, reduction="none")
@@ -125,18 +124,19 @@ class Passes:
         assert routing is not None
         return routing.tally()
 
+    def joins(self, model: Any) -> bool:
+        return self._shortcuts_of(model).joins
+
     def uncompiled(self) -> AbstractContextManager[object]:
         """For a few passes of another kind, which would each be compiled anew."""
         return torch.compiler.set_stance("force_eager") if self.is_compiled else nullcontext()
 
-    def _shortcuts_of(self, model: Any, batch: Batch) -> Shortcuts:
+    def _shortcuts_of(self, model: Any) -> Shortcuts:
         if self._shortcuts is None:
             # Fake tensors have no values, so a shortcut that the architecture allows is taken to be right.
             are_close = _have_one_shape if self.planned_device else _are_close
             with self.uncompiled():
-                self._shortcuts = _find_shortcuts(
-                    model, batch.inputs.device, self.balances_experts, are_close
-                )
+                self._shortcuts = _find_shortcuts(model, model.device, self.balances_experts, are_close)
             if not self._shortcuts.joins:
                 notices().note("Samples are padded, since this architecture may not keep joined ones apart.")
             if not self._shortcuts.slim_head:
@@ -147,7 +147,7 @@ class Passes:
 
     def _forward(self, model: Any, batch: Batch, with_routing: bool) -> tuple[Tensor, Tensor, Routing | None]:
         """A row of outputs for each of the targets."""
-        joins, slim_head = self._shortcuts_of(model, batch)
+        joins, slim_head = self._shortcuts_of(model)
         part = model.base_model if slim_head else model
         is_long = long_tokens(model, batch.lengths, batch.inputs.device)
         more = {"output_router_logits": True} if with_routing else {}
@@ -190,12 +190,25 @@ def _joined(model: Any, part: Any, row: Row, inputs: Tensor, positions: Tensor, 
     inputs = row.join(inputs)
     # Without a mask, transformers would read the positions from the device, to see if samples are joined.
     more |= {"attention_mask": torch.ones_like(inputs), "position_ids": row.join(positions)}
-    with joining(model, row):
+    with attending(model, row):
         return _run(part, inputs, **more)
 
 
+def _is_dropout(name: str) -> bool:
+    return "drop" in name or "jitter" in name
+
+
 def _has_dropout(config: Any) -> bool:
-    return any(value for name, value in vars(config).items() if "drop" in name or "jitter" in name)
+    return any(value for name, value in vars(config).items() if _is_dropout(name))
+
+
+def remove_dropout(model: Any) -> None:
+    """Also where a layer keeps its rate as a plain number, as attention does."""
+    for part in (*model.modules(), model.config, model.config.get_text_config()):
+        for name, value in list(vars(part).items()):
+            is_rate = _is_dropout(name) or (name == "p" and "Dropout" in type(part).__name__)
+            if is_rate and isinstance(value, float):
+                setattr(part, name, 0.0)
 
 
 @torch.no_grad()

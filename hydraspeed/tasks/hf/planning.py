@@ -1,9 +1,8 @@
 """What `plan` takes for `hf_lm`'s data, where reading it would be of no use or cannot be done."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.hf.pretrained import Pretrained
@@ -15,6 +14,7 @@ _CONTEXT = 2048
 @dataclass(frozen=True)
 class FullSamples:
     context: int
+    sample: Any
     is_uniform = True
 
     def sample_cost(self, index: int) -> int:
@@ -23,11 +23,13 @@ class FullSamples:
     def __len__(self) -> int:
         return 1 << 20
 
-    def __getitem__(self, index: int) -> Tensor:
-        return (torch.arange(self.context + 1) + index) % 2
+    def __getitem__(self, index: int) -> Any:
+        return self.sample
 
 
-def assumed_sets(model: Pretrained, context: int | None, pack: bool) -> dict[str, FullSamples] | None:
+def assumed_sets(
+    model: Pretrained, context: int | None, pack: bool, make: Callable[[int], Any]
+) -> dict[str, FullSamples] | None:
     """By split. None if the real data is to be read."""
     longest = min(_CONTEXT, getattr(model.config, "max_position_embeddings", None) or _CONTEXT)
     # Packed rows are full in any case, and their corpus may take hours to tokenise.
@@ -37,7 +39,7 @@ def assumed_sets(model: Pretrained, context: int | None, pack: bool) -> dict[str
     notices().note(
         f"The data was not read: every sample is taken to have {context or longest:,} tokens, since {reason}."
     )
-    return {"train": FullSamples(context or longest)}
+    return {"train": FullSamples(context or longest, make(context or longest))}
 
 
 def _why_no_tokenizer(model: Pretrained) -> str | None:

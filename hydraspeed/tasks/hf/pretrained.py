@@ -35,7 +35,7 @@ class Pretrained:
     def __init__(self, name: str, revision: str | None = None, strict: bool = True) -> None:
         """`strict` refuses a model whose training or export could not be right. A stored run may go on with one."""
         if importlib.util.find_spec("transformers") is None:
-            raise ConfigError("task=hf_lm needs transformers. Install it with: pip install 'hydraspeed[hf]'")
+            raise ConfigError("This task needs transformers. Install it with: pip install 'hydraspeed[hf]'")
         if not isinstance(name, str) or not name:
             raise ConfigError(f"task.model: must be a model's name or a folder, not {name!r}.")
         folder = Path(name).expanduser()

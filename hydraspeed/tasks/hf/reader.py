@@ -1,14 +1,18 @@
 """From a setting such as `task.path` to its files, and from those to their records."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from torch import Tensor
 
 from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.hf import earlier
+from hydraspeed.tasks.hf.chat import ChatFormat, Encoded
 from hydraspeed.tasks.hf.conversations import BadRecord, Conversation
 from hydraspeed.tasks.hf.fields import key_of
+from hydraspeed.tasks.hf.pretrained import Pretrained
 from hydraspeed.tasks.hf.records import Record, record_of, wrapped_in
 from hydraspeed.tasks.hf.rows import OnRead, Rows, rows
 from hydraspeed.tasks.hf.sources import DataFile, find_files
@@ -24,11 +28,20 @@ class Source(NamedTuple):
     is_one_file: bool = False
 
 
+class Format(Protocol):
+    def encode(self, content: Any, context: int, /) -> Encoded: ...
+
+
 @dataclass(frozen=True)
 class Reader:
+    """Of texts and conversations."""
+
     field: str = "text"
     ignored: tuple[str, ...] = ()
     rules: int = RULES
+    # For messages: what its records are, and what the marks in an example mean.
+    noun: ClassVar = "conversations"
+    legend: ClassVar = "the model learns what is between [[ and ]]"
 
     @property
     def is_earlier(self) -> bool:
@@ -87,10 +100,7 @@ class Reader:
         ignored = set(map(key_of, self.ignored))
         for place, row in self._unwrapped(file, rows(file, on_read)):
             try:
-                if self.is_earlier:
-                    yield place, earlier.record_as_then(row, self.field, file.kind == "csv")
-                else:
-                    yield place, record_of(row, self.field, ignored)
+                yield place, self.record(row, ignored, file)
             except BadRecord as fault:
                 error = fault.at(place, file.key)
                 if file.kind == "csv" and fault.key == "task.field":
@@ -98,6 +108,22 @@ class Reader:
                         f"{error} The first line must name the columns, with no title above it."
                     )
                 raise error from None
+
+    def record(self, row: Any, ignored: Collection[str], file: DataFile) -> Record:
+        if self.is_earlier:
+            return earlier.record_as_then(row, self.field, file.kind == "csv")
+        return record_of(row, self.field, ignored)
+
+    def format(self, pretrained: Pretrained, template: str | None) -> Format:
+        """What makes samples of its records, other than documents."""
+        return ChatFormat(pretrained.tokenizer, template, pretrained.name, self.is_earlier)
+
+    def example(self, sample: Tensor) -> Tensor:
+        """What is shown of it."""
+        return sample
+
+    def why_left_out(self, context: int) -> str:
+        return f"They have no answer within {context:,} tokens, or only one that is empty or marked as not to be learnt"
 
     def _unwrapped(self, file: DataFile, found: Rows) -> Rows:
         for place, row in found:
@@ -112,6 +138,31 @@ class Reader:
                 continue
             for number, each in enumerate(row[names[0]], 1):
                 yield f"{place}, item {number} of '{names[0]}'", each
+
+
+@dataclass(frozen=True)
+class RecordReader(Reader):
+    """Of other records, which no plain text can be."""
+
+    def check(self, files: list[DataFile]) -> None:
+        for file in (each for each in files if each.kind == "text"):
+            raise ConfigError(
+                f"{file.key}: {file} is plain text, and this task needs records, as in a .jsonl file."
+            )
+        super().check(files)
+
+    def record(self, row: Any, ignored: Collection[str], file: DataFile) -> Record:
+        if not isinstance(row, Mapping):
+            raise BadRecord(" is not an object with named fields.")
+        return Record(dict(row), True, {})
+
+
+def read_records(path: str | Path, key: str = "task.path") -> Iterator[dict[str, Any]]:
+    """Of a file, a folder or a pattern, in any of the kinds that hf_lm reads. `key` is its name in messages."""
+    reader = RecordReader()
+    files = reader.sources(str(path), key)[""].files
+    reader.check(files)
+    return (record.content for file in files for _, record in reader.records(file))
 
 
 def reader_of(field: object, ignored: object, rules: int) -> Reader:

@@ -33,7 +33,8 @@ _KNOWN = {*fields.TURNS, *fields.SYSTEM, *fields.QUESTION, *fields.ANSWER, *fiel
 
 
 class Record(NamedTuple):
-    content: str | Conversation
+    # A document, a conversation, or what another reader makes.
+    content: Any
     # Whether it has `task.field`.
     has_field: bool
     # The fields that hold text and are not read, each with the length of that which may matter.
@@ -49,9 +50,9 @@ def record_of(row: Any, field: str = "text", ignored: Collection[str] = ()) -> R
     chosen = field if field in own.left else own.find([field], or_blank=True)
     value = own.left.get(chosen)
     # A `text` beside a conversation is that conversation once more, in some other model's format.
-    is_document = field != "text" and not is_blank(value) and not _holds_messages(value)
-    if not is_document and (chat := _Layout(own, ignored).conversation(chosen)):
-        return Record(chat, chosen is not None, dict.fromkeys(_unread(own), 0))
+    is_document = field != "text" and not is_blank(value) and not holds_messages(value)
+    if not is_document and (chat := RecordLayout(own, ignored).conversation(chosen)):
+        return Record(chat, chosen is not None, dict.fromkeys(unread(own), 0))
     if chosen is None:
         hint = suggest(field, map(str, row))
         raise BadRecord(f" has no field '{field}'. {hint} A conversation has {_LAYOUTS}.", "task.field")
@@ -68,7 +69,7 @@ def record_of(row: Any, field: str = "text", ignored: Collection[str] = ()) -> R
             f" has '{answer}' beside '{chosen}', and no question. If that is the question, call it 'prompt'. "
             + way_out(answer)
         )
-    return Record(text, True, _unread(own))
+    return Record(text, True, unread(own))
 
 
 def wrapped_in(row: Any, field: str) -> list[str]:
@@ -91,11 +92,11 @@ def _holds_turns(item: Any) -> bool:
     return isinstance(item, list) and bool(item) and isinstance(item[0], Mapping)
 
 
-def _holds_messages(value: Any) -> bool:
+def holds_messages(value: Any) -> bool:
     return _holds_turns(value) or (isinstance(value, str) and bool(_LIST_OF_MESSAGES.match(value)))
 
 
-def _unread(own: Fields) -> dict[str, int]:
+def unread(own: Fields) -> dict[str, int]:
     return {
         str(name): sum(map(len, fields.strings_in(value))) if fields.may_matter(name, value) else 0
         for name, value in own.left.items()
@@ -107,7 +108,7 @@ def _is_in(value: Any, text: str) -> bool:
     return all(each.strip() in text for each in fields.strings_in(value))
 
 
-class _Layout:
+class RecordLayout:
     def __init__(self, own: Fields, ignored: Collection[str]) -> None:
         self._own, self._ignored = own, ignored
         # The texts that were joined into the question.
@@ -119,10 +120,8 @@ class _Layout:
         if chat is None:
             is_empty = chosen is None and own.find(fields.TURNS[:2], or_blank=True) is not None
             return Conversation([]) if is_empty else None
-        before = self._history()
-        if not any(each["role"] == "system" for each in chat.messages) and (name := own.find(fields.SYSTEM)):
-            before = self._turn(name, "system") + before
-        messages, tools = before + chat.messages, list_of(own.take(fields.TOOLS) or [], "tools") or None
+        messages = self._with_what_comes_before(chat.messages)
+        tools = list_of(own.take(fields.TOOLS) or [], "tools") or None
         if (name := own.find(["label"])) and str(own.left[name]).strip() in ("0", "0.0"):
             raise BadRecord(
                 f": its '{name}' is 0, which may be a class, or mark a bad answer. For that, write false. "
@@ -131,7 +130,13 @@ class _Layout:
         if not own.is_learnt("the record"):
             messages = _unlearnt(messages)
         self._require_no_other_text(messages)
-        return Conversation(messages, tools, chat.is_completion and not (before or tools))
+        return Conversation(messages, tools, chat.is_completion and len(messages) == 2 and not tools)
+
+    def _with_what_comes_before(self, messages: list[Message]) -> list[Message]:
+        before = self._history()
+        if not any(each["role"] == "system" for each in messages) and (name := self._own.find(fields.SYSTEM)):
+            before = self._turn(name, "system") + before
+        return before + messages
 
     def _of_turns(self, chosen: Any) -> Conversation | None:
         own = self._own
@@ -139,7 +144,7 @@ class _Layout:
         # Under the two usual names, anything but a list is a mistake.
         usual = {name for name in names if key_of(name) in fields.TURNS[:2]}
         filled = (name for name in names if not is_blank(own.left[name]))
-        name = next((name for name in filled if name in usual or _holds_messages(own.left[name])), None)
+        name = next((name for name in filled if name in usual or holds_messages(own.left[name])), None)
         if name is None:
             return None
         messages = messages_of(own.left.pop(name), name, self._ignored)
@@ -158,8 +163,8 @@ class _Layout:
             if own.find(["text"]) or is_blank(own.left[question]):
                 return None if own.find(["text"], or_blank=True) else Conversation([])
             own.left[answer] = ""
-        are_texts = not any(_holds_messages(own.left[name]) for name in (question, answer))
-        if _holds_messages(own.left[question]):
+        are_texts = not any(holds_messages(own.left[name]) for name in (question, answer))
+        if holds_messages(own.left[question]):
             # Its own answers are history.
             prompt = _unlearnt(self._turn(question, "user"))
         else:
@@ -191,7 +196,7 @@ class _Layout:
     def _turn(self, name: str, role: str) -> list[Message]:
         if isinstance(value := self._own.left[name], Mapping) and "content" in value:
             self._own.left[name] = [{"role": role, **value}]
-        if _holds_messages(self._own.left[name]):
+        if holds_messages(self._own.left[name]):
             return messages_of(self._own.left.pop(name), name, self._ignored)
         return messages_of([{"role": role, "content": self._text(name)}], name, ())
 

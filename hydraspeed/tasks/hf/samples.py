@@ -23,9 +23,9 @@ class Samples:
         return len(self.numbers) - len(self.dropped)
 
     def __getitem__(self, index: int) -> Tensor:
-        return torch.from_numpy(self.store[self._number(index)].astype(np.int64))
+        return torch.from_numpy(self.store[self.number(index)].astype(np.int64))
 
-    def _number(self, index: int) -> int:
+    def number(self, index: int) -> int:
         number = self.numbers[range(len(self))[index]]
         return number + int(self._shifted.searchsorted(number, "right")) if len(self.dropped) else number
 
@@ -35,7 +35,7 @@ class Samples:
         return self.dropped - np.arange(len(self.dropped))
 
     def sample_cost(self, index: int) -> int:
-        return self._length(number := self._number(index), number + 1)
+        return self._length(number := self.number(index), number + 1)
 
     def total_cost(self) -> int:
         return self._length(self.numbers.start, self.numbers.stop) - self._dropped_cost

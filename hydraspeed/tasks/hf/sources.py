@@ -207,6 +207,7 @@ def _is_layout(names: list[str]) -> bool:
     """Whether these are the names of a conversation's fields, and no sentence."""
     keys = set(map(key_of, names))
     has_pair = bool(keys.intersection(fields.QUESTION) and keys.intersection(fields.ANSWER))
+    has_pair |= bool(keys.intersection(fields.CHOSEN) and keys.intersection(fields.REJECTED))
     are_names = len(names) > 1 and all(len(each.split()) <= 2 for each in names)
     return are_names and (has_pair or not keys.isdisjoint(fields.TURNS[:2]))
 

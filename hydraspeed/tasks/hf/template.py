@@ -40,8 +40,8 @@ class Template:
     def last_ending(self) -> str:
         return self._endings[1]
 
-    def render(self, messages: Sequence[Message], tools: list[Any] | None = None) -> str:
-        text = self._apply(messages, tools)
+    def render(self, messages: Sequence[Message], tools: list[Any] | None = None, **options: Any) -> str:
+        text = self._apply(messages, tools, **options)
         if messages[-1]["role"] != "assistant" or not self._borrowed_ending:
             return text
         if "tool_calls" not in messages[-1]:
@@ -75,9 +75,9 @@ class Template:
             raise BadRecord(f": the chat template refuses it: {error}") from None
         return text
 
-    def prompt(self, messages: Sequence[Message], tools: list[Any] | None) -> str:
+    def prompt(self, messages: Sequence[Message], tools: list[Any] | None, **options: Any) -> str:
         """What the model is given, for it to answer."""
-        return self._apply(messages, tools, add_generation_prompt=True)
+        return self._apply(messages, tools, add_generation_prompt=True, **options)
 
     def mentions(self, word: str) -> bool:
         own = self._source or self._tokenizer.chat_template or ""

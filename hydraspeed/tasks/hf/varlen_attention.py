@@ -4,7 +4,7 @@ transformers' own way, a mask over the whole row, costs the row's length squared
 such as the prompt of several answers, is in the row only once, since a causal model computes the same for it each time.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ from hydraspeed.private.transformers import attention_of, set_attention, window_
 from hydraspeed.tasks.hf.ragged import attend
 
 NAME = "hydraspeed_joined"
+# From queries, keys and values of (tokens, heads, size), a scale and a window.
+Attend = Callable[[Tensor, Tensor, Tensor, float, int | None], Tensor]
 
 
 @dataclass(frozen=True)
@@ -48,17 +50,17 @@ class _Mask:
     """It reaches each layer in the place of a mask, and so is at hand when a block is recomputed."""
 
     # A tensor, so that a compiled block is not tied to its values.
-    layout: Tensor
+    layout: Tensor | Attend
     # How far back a token may look, in a layer with a sliding window.
     window: int | None
 
 
-_row: ContextVar[Row | None] = ContextVar("row", default=None)
+_row: ContextVar[Row | Attend | None] = ContextVar("row", default=None)
 
 
 @contextmanager
-def joining(model: Any, row: Row) -> Iterator[None]:
-    """Outside, the model's attention goes on to be transformers' sdpa."""
+def attending(model: Any, row: Row | Attend) -> Iterator[None]:
+    """Within a row's samples, or by that function. Outside, the model's attention goes on to be transformers' sdpa."""
     if attention_of(model) != NAME:
         from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -77,7 +79,8 @@ def _mask(*args: Any, **kwargs: Any) -> Any:
 
     if (row := _row.get()) is None:
         return AttentionMaskInterface()["sdpa"](*args, **kwargs)
-    return _Mask(torch.tensor([*row.lengths, *row.shared], device="cpu"), window_of_mask(kwargs))
+    layout = torch.tensor([*row.lengths, *row.shared], device="cpu") if isinstance(row, Row) else row
+    return _Mask(layout, window_of_mask(kwargs))
 
 
 def _attention(
@@ -94,4 +97,6 @@ def _attention(
         raise NotImplementedError("the model's attention is more than plain and causal")
     scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    if not isinstance(mask.layout, Tensor):
+        return mask.layout(query, key, value, scale, mask.window)[None], None
     return attend(query, key, value, mask.layout, scale, mask.window, options.get("dropout", 0))[None], None
