@@ -25,6 +25,7 @@ NAMES = (
     "router",
     "chat",
     "chat_memory",
+    "post_training",
     "pretraining",
     "scaling",
     "report",

@@ -14,6 +14,7 @@ from hydraspeed.launch.heartbeat import Heartbeat
 from hydraspeed.launch.rank import Rank
 from hydraspeed.launch.signals import StopRequest
 from hydraspeed.tracking.events import Events
+from hydraspeed.train.preparation import Preparation
 from hydraspeed.train.step import Stepper
 from hydraspeed.train.workload import Workload
 
@@ -32,6 +33,8 @@ class Steps:
         self.workload = Workload(settings, rank)
         self.engine = self.workload.build_engine(settings)
         self.order = Order(self.workload.training.length, settings.seed)
+        self.workload.task.run.seed, self._prepare = settings.seed, Preparation(self.workload, self.engine)
+        self._prepare.begin()
         self._stepper = Stepper(self.workload.task, self.engine, world, settings)
 
     def step(self) -> None:
@@ -39,8 +42,13 @@ class Steps:
         training, batch = self.workload.training, self.settings.batch
         plan, cost = batch.plan(self.world.size), training.balancing_cost(batch.balance)
         requests = training_requests(self.order, plan, self.world.rank, self.engine.steps + 1, cost=cost)
-        self._result = self._stepper.run(training[requests])
+        self.workload.task.run.step = self.engine.steps + 1
+        self._result = self._stepper.run(self._prepare(training[requests], training))
         self.engine.wait_for_params()
+
+    @property
+    def counts(self) -> dict[str, float]:
+        return dict(self._result.counts.by_name)
 
     @property
     def loss(self) -> float:

@@ -3,13 +3,17 @@
 import numbers
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
+
+from torch import Tensor
 
 from hydraspeed.errors import ConfigError
 
 # W&B draws its own classes, and these libraries' figures.
 _MEDIA_PACKAGES = ("wandb", "matplotlib", "plotly")
 Mean = tuple[float, int]
+# A tensor is read only after the step, so that no pass waits for the device.
+Number = Any
 
 
 class Run:
@@ -18,11 +22,11 @@ class Run:
     def __init__(self, step: int = 1, steps: int = 1, epoch: int = 0, seed: int = 0) -> None:
         self.step, self.steps, self.epoch, self.seed = step, steps, epoch, seed
         self.state: dict[Any, Any] = {}
-        self._numbers: dict[str, float] = {}
+        self._numbers: dict[str, Number] = {}
         self._media: dict[str, Any] = {}
         self._stopped = False
-        # What passes have logged: each name's mean so far, and the samples behind it.
-        self._means: dict[str, Mean] = {}
+        # What passes have logged: each name and value, and the samples behind it.
+        self._terms: list[tuple[str, Number, int]] = []
         self._in_pass = False
 
     def log(self, values: Mapping[str, Any], weight: int | None = None) -> None:
@@ -37,8 +41,10 @@ class Run:
         for name, value in values.items():
             if not isinstance(name, str) or name in ("", "step", "val/loss") or name.startswith("monitor/"):
                 raise ConfigError(f"task: run.log() cannot use the name {name!r}. Choose another.")
-            if (number := as_number(value)) is not None and weight is not None:
-                add_means(self._means, {name: (number, weight)} if weight else {})
+            is_tensor = isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex()
+            number = value.detach().clone() if is_tensor else as_number(value)
+            if number is not None and weight is not None:
+                self._terms += [(name, number, weight)] * bool(weight)
             elif number is not None:
                 self._numbers[name] = number
             elif _is_media(value) or is_table(value):
@@ -65,16 +71,28 @@ class Run:
         finally:
             own, self._numbers, self._in_pass = self._numbers, others, False
         if samples:
-            add_means(self._means, {name: (value, samples) for name, value in own.items()})
+            self._terms += [(name, value, samples) for name, value in own.items()]
 
     @contextmanager
     def _unlogged(self) -> Iterator[None]:
-        before = self._numbers, self._media, self._means
-        self._numbers, self._media, self._means = {}, {}, {}
+        before = self._numbers, self._media, self._terms
+        self._numbers, self._media, self._terms = {}, {}, []
         try:
             yield
         finally:
-            self._numbers, self._media, self._means = before
+            self._numbers, self._media, self._terms = before
+
+    def _take_numbers(self) -> tuple[dict[str, float], dict[str, Mean]]:
+        """Those that were logged outside passes, and the passes' means."""
+        numbers, terms, self._numbers, self._terms = self._numbers, self._terms, {}, []
+        means = dict[str, Mean]()
+        for name, value, weight in terms:
+            add_means(means, {name: (_read(value), weight)})
+        return {name: _read(each) for name, each in numbers.items()}, means
+
+
+def _read(value: Number) -> float:
+    return cast(float, as_number(value))
 
 
 def add_means(means: dict[str, Mean], further: Mapping[str, Mean]) -> None:

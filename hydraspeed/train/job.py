@@ -54,7 +54,7 @@ class TrainingJob:
         identity = folders.experiment_of(self.settings, self.ranks)
         folders.check(self.folder, "run", identity, unless=self.settings.left_out)
         check_start(self.settings.init, self.folder)
-        return not is_finished(read_stored(self.folder / SUMMARY), self.settings.trainer)
+        return not is_finished(read_stored(self.folder / SUMMARY), as_it_began(self.settings).trainer)
 
     def confirm_finished(self) -> None:
         require_its_result(self.settings)
@@ -103,7 +103,11 @@ class TrainingJob:
             with suppress(OSError, ConfigError):  # A full disk may be what ended the run.
                 warnings = self._events.warnings() or None
                 write_summary(
-                    self.settings, self.plan, outcome.status, error=outcome.error, warnings=warnings
+                    as_it_began(self.settings),
+                    self.plan,
+                    outcome.status,
+                    error=outcome.error,
+                    warnings=warnings,
                 )
         folders.finish(self.folder, self._events)
 

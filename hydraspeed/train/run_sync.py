@@ -25,8 +25,7 @@ class Logged:
 def synchronize(run: Run, world: World) -> Logged:
     """Takes what was logged since the last call. Every rank calls this."""
     first = world.rank == 0
-    numbers, media, run._numbers, run._media = run._numbers, run._media, {}, {}
-    own, run._means, means = run._means, {}, dict[str, Mean]()
+    (numbers, own), media, run._media, means = run._take_numbers(), run._media, {}, dict[str, Mean]()
     stop, has_news, has_means = world.max([run._stopped, first and bool(run.state or numbers), bool(own)])
     if has_means:
         for each in world.all_gather_object(own):

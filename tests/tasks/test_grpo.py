@@ -210,7 +210,7 @@ def test_a_reward_gets_only_what_it_names_and_may_be_a_coroutine(model, tmp_path
     task, samples = made(model, tmp_path, slowly)
     groups = task.rollout(task.build_model().eval(), samples, run := Run())
     assert [each.rewards.tolist() for each in groups] == [[1] * 3] * 4
-    assert run._means["own"][0] == 2 and run._media["answers"][0]["note"] == "x"
+    assert run._take_numbers()[1]["own"][0] == 2 and run._media["answers"][0]["note"] == "x"
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from hydraspeed.engine.parallel.fsdp.passes import wrap_forward
 from hydraspeed.engine.parallel.fsdp.strategy import FullySharded
 from hydraspeed.engine.parallel.fsdp.unit import ShardedParameter, Unit
 from hydraspeed.engine.parameters import Entry
-from hydraspeed.private.torch import without_fsdp_hooks
+from hydraspeed.private.torch import without_fsdp_hooks, without_subclasses
 
 T = TypeVar("T")
 # With offloading beside a GPU: in how many passes a unit's weights are compared with their shards.
@@ -71,8 +71,9 @@ class WatchedFSDP(FullySharded):
         """Inside, all blocks stay gathered, so a pass without gradients needs no other rank. Every rank calls this."""
         self.reshard()
         self.lockstep.meet("a gathering of the whole model")
-        for unit in self.units:
-            unit.gather()
+        with without_subclasses():
+            for unit in self.units:
+                unit.module.unshard()
         self.passes.in_pass = self._is_whole = True
         try:
             with without_fsdp_hooks([unit.module for unit in self.units]), torch.no_grad():

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -348,4 +349,6 @@ def _transformers() -> Any:
     if "TRANSFORMERS_VERBOSITY" not in os.environ:
         transformers.logging.set_verbosity_error()
         huggingface_hub.logging.set_verbosity_error()
+        # It misses a kernel for inference, on each import.
+        logging.getLogger("bitsandbytes.backends.cpu").setLevel(logging.ERROR)
     return transformers
