@@ -179,7 +179,7 @@ def test_sampling_that_runs_out_of_memory_takes_fewer_rows_for_the_same_answers(
     expected = task.generate(*arguments)
 
     def step(cache, *given):
-        if cache.slots > 3:
+        if cache.slots > 3 and any(given[2]):  # Not in the trial passes, which are of first tokens.
             raise torch.OutOfMemoryError
         return real(cache, *given)
 

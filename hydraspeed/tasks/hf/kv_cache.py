@@ -17,9 +17,8 @@ _KEYS, _QUERIES = 64, 4
 
 
 class KeyValueCache:
-    def __init__(self, model: Any, rows: int, slots: int, length: int) -> None:
-        """Each step has `rows` tokens, of which the first `slots` count."""
-        self._model, self._rows, self.slots, self._length = model, rows, slots, length + -length % _KEYS
+    def __init__(self, model: Any, slots: int, length: int) -> None:
+        self._model, self.slots, self._length = model, slots, length + -length % _KEYS
         self._device = model.device
         # For each call of attention in a pass: (slots, heads, length, size), twice.
         self._layers: list[list[Tensor]] = []
@@ -37,32 +36,34 @@ class KeyValueCache:
             for kept, own in zip(self._layer(number, pair), pair, strict=True):
                 kept[slot, :, : len(prompt)] = own.transpose(0, 1)
 
-    def step(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
-        """From each slot's last token, and its place: the logits for the next, in all rows."""
-        spare, slots, calls = [0] * (self._rows - self.slots), self.slots, count()
-        inputs, places = torch.tensor([[*tokens, *spare], [*positions, *spare]], device=self._device)
-        end, own = max(positions) // _KEYS * _KEYS + _KEYS, places[:slots]
-        every = torch.arange(slots, device=self._device)
-        behind, masks = own[:, None] - torch.arange(end, device=self._device), dict[int | None, Tensor]()
+    def step(
+        self, slots: Sequence[int], tokens: Sequence[int], positions: Sequence[int], rows: int
+    ) -> Tensor:
+        """From these slots' last tokens, and their places: the logits for the next, and spare ones up to `rows`."""
+        used, calls, device = len(slots), count(), self._device
+        spare = [0] * (rows - used)
+        inputs, places, own = torch.tensor(
+            [[*each, *spare] for each in (tokens, positions, slots)], device=device
+        )
+        own, at = own[:used], places[:used]
+        top, end = max(slots) + 1, max(positions) // _KEYS * _KEYS + _KEYS
+        behind = at.new_zeros(top).index_copy_(0, own, at)[:, None] - torch.arange(end, device=device)
+        masks: dict[int | None, Tensor] = {}
 
         def with_cache(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
             keys, values = self._layer(next(calls), [key, value])
-            keys[every, :, own], values[every, :, own] = (
-                key[:slots].to(keys.dtype),
-                value[:slots].to(keys.dtype),
-            )
+            keys[own, :, at], values[own, :, at] = key[:used].to(keys.dtype), value[:used].to(keys.dtype)
             if window not in masks:
-                is_hidden = (behind < 0) | (behind >= (window or end))
-                masks[window] = keys.new_zeros(slots, 1, 1, end).masked_fill_(
-                    is_hidden[:, None, None], -torch.inf
-                )
+                is_hidden = ((behind < 0) | (behind >= (window or end)))[:, None, None]
+                masks[window] = keys.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
             # The queries that share a key's head stand where the tokens of a longer pass would.
-            grouped = query[:slots].to(keys.dtype).unflatten(1, (key.shape[1], -1))
-            padded = functional.pad(grouped, (0, 0, 0, -grouped.shape[2] % _QUERIES))
+            heads, sharing = key.shape[1], query.shape[1] // key.shape[1]
+            queries = keys.new_zeros(top, heads, sharing + -sharing % _QUERIES, query.shape[2])
+            queries[own, :, :sharing] = query[:used].to(keys.dtype).unflatten(1, (heads, sharing))
             output = functional.scaled_dot_product_attention(
-                padded, keys[:, :, :end], values[:, :, :end], masks[window], scale=scale
+                queries, keys[:top, :, :end], values[:top, :, :end], masks[window], scale=scale
             )
-            return functional.pad(output[:, :, : grouped.shape[2]].flatten(1, 2), (0, 0, 0, 0, 0, len(spare)))
+            return functional.pad(output[own, :, :sharing].flatten(1, 2), (0, 0, 0, 0, 0, len(spare)))
 
         logits: Tensor = self._run(self._model, with_cache, inputs, places).logits[0]
         return logits

@@ -6,9 +6,10 @@ A row takes the next answer as soon as it has finished one.
 """
 
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -22,7 +23,7 @@ from hydraspeed.tasks.hf.kv_cache import KeyValueCache
 
 # A CPU is busy with this many. A GPU's pass costs the same up to far more, but their keys and values take room.
 _ROWS = {"cpu": 32, "cuda": 128}
-_BLOCK = 256
+_FEWEST_ROWS, _BLOCK = 8, 256
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def _begun(prompt: list[int], sampling: Sampling) -> list[_Answer]:
     ]
 
 
-def draw(logits: Tensor, temperature: float, generators: Sequence[np.random.Generator | None]) -> Tensor:
+def draw(logits: Tensor, temperature: float, generators: Sequence[np.random.Generator]) -> Tensor:
     """A token for each row, by the Gumbel-max trick, under which a change in the last digits rarely changes it.
 
     First a block of tokens is drawn, and then one in that, which takes far fewer numbers than there are tokens.
@@ -61,8 +62,7 @@ def draw(logits: Tensor, temperature: float, generators: Sequence[np.random.Gene
     scores = scores.view(len(logits), -1, _BLOCK)
     noise = np.zeros((len(logits), scores.shape[1] + _BLOCK), np.float32)
     for row, generator in enumerate(generators):
-        if generator is not None:
-            noise[row] = generator.gumbel(size=noise.shape[1])
+        noise[row] = generator.gumbel(size=noise.shape[1])
     for_blocks, within = torch.from_numpy(noise).to(logits.device).split([scores.shape[1], _BLOCK], dim=1)
     blocks, rows = (
         (scores.logsumexp(2) + for_blocks).argmax(1),
@@ -85,47 +85,67 @@ def sample(
 
 def rehearse(model: Any, prompts: Sequence[list[int]], sampling: Sampling, kind: str) -> None:
     """Take the memory that sampling would on that kind of device."""
-    cache = _cache_for(model, prompts, sampling, kind)
-    cache.begin(0, prompts[0])
-    draw(cache.step([0] * cache.slots, [len(prompts[0])] * cache.slots), 1.0, [])
+    kept = _cache_for(model, prompts, sampling, kind)
+    kept.begin(0, prompts[0])
+    draw(kept.step([kept.slots - 1], [0], [len(prompts[0])], _ROWS[kind]), 1.0, [])
 
 
 def _cache_for(model: Any, prompts: Sequence[list[int]], sampling: Sampling, kind: str) -> KeyValueCache:
-    rows = _ROWS.get(kind, _ROWS["cuda"])
-    slots = min(rows, len(prompts) * sampling.answers)
-    return KeyValueCache(model, rows, slots, max(map(len, prompts)) + sampling.max_new_tokens)
+    slots = min(_ROWS[kind], len(prompts) * sampling.answers)
+    return KeyValueCache(model, slots, max(map(len, prompts)) + sampling.max_new_tokens)
+
+
+def _rows_for(model: Any) -> Callable[[int], int]:
+    """The rows of a pass with so many answers. A CPU saves time with fewer, where they give the very same logits."""
+    most = _ROWS[model.device.type]
+
+    @cache
+    def logits(rows: int) -> Tensor:
+        return KeyValueCache(model, rows, 1).step(range(rows), range(rows), [0] * rows, rows)
+
+    @cache
+    def is_alike(rows: int) -> bool:
+        return torch.equal(logits(rows), logits(most)[:rows])
+
+    def rows_for(answers: int) -> int:
+        fewer = range(answers + -answers % _FEWEST_ROWS, most, _FEWEST_ROWS)
+        return next(filter(is_alike, fewer), most)
+
+    return rows_for if model.device.type == "cpu" and not router.has_experts(model) else lambda answers: most
 
 
 def _in_slots(model: Any, prompts: Sequence[list[int]], sampling: Sampling) -> list[list[list[int]]]:
-    cache = _cache_for(model, prompts, sampling, model.device.type)
-    while cache.slots > 1:
+    kept, rows_for = _cache_for(model, prompts, sampling, model.device.type), _rows_for(model)
+    while kept.slots > 1:
         with suppress(torch.OutOfMemoryError):
-            return _sample(cache, prompts, sampling)
-        cache.halve()  # Fewer at a time are the same answers.
-    return _sample(cache, prompts, sampling)
+            return _sample(kept, prompts, sampling, rows_for)
+        kept.halve()  # Fewer at a time are the same answers.
+    return _sample(kept, prompts, sampling, rows_for)
 
 
-def _sample(cache: KeyValueCache, prompts: Sequence[list[int]], sampling: Sampling) -> list[list[list[int]]]:
+def _sample(
+    kept: KeyValueCache, prompts: Sequence[list[int]], sampling: Sampling, rows_for: Callable[[int], int]
+) -> list[list[list[int]]]:
     groups = [_begun(each, sampling) for each in prompts]
-    waiting: Iterator[_Answer] = chain.from_iterable(groups)
-    slots: list[_Answer | None] = [None] * cache.slots
+    waiting, by_slot = chain.from_iterable(groups), dict[int, _Answer]()
     while True:
-        for slot in (slot for slot, each in enumerate(slots) if each is None):
-            if answer := next(waiting, None):
-                slots[slot] = answer
-                cache.begin(slot, answer.prompt[:-1])
-        if not any(slots):
+        free = [slot for slot in range(kept.slots) if slot not in by_slot]
+        for slot, answer in zip(free, waiting, strict=False):
+            by_slot[slot] = answer
+            kept.begin(slot, answer.prompt[:-1])
+        if not (answers := list(by_slot.values())):
             return [[each.tokens for each in group] for group in groups]
-        logits = cache.step(
-            [(each.tokens or each.prompt)[-1] if each else 0 for each in slots],
-            [len(each.prompt) + len(each.tokens) - 1 if each else 0 for each in slots],
+        logits = kept.step(
+            list(by_slot),
+            [(each.tokens or each.prompt)[-1] for each in answers],
+            [len(each.prompt) + len(each.tokens) - 1 for each in answers],
+            rows_for(len(answers)),
         )
-        tokens = draw(logits, sampling.temperature, [each.draws if each else None for each in slots]).tolist()
-        for slot, answer in enumerate(slots):
-            if answer:
-                answer.tokens.append(tokens[slot])
-                if tokens[slot] in sampling.ends or len(answer.tokens) == sampling.max_new_tokens:
-                    slots[slot] = None
+        tokens = draw(logits, sampling.temperature, [each.draws for each in answers]).tolist()
+        for (slot, answer), token in zip(list(by_slot.items()), tokens, strict=False):
+            answer.tokens.append(token)
+            if token in sampling.ends or len(answer.tokens) == sampling.max_new_tokens:
+                del by_slot[slot]
 
 
 def _by_generate(model: Any, prompt: list[int], sampling: Sampling) -> list[list[int]]:
