@@ -25,8 +25,8 @@ from benchmarks.steps import Steps
 from hydraspeed.data.order import Order
 from hydraspeed.tracking.memory import peak_mb
 
-BATCH = {"dpo": 8, "grpo": 8}
-STEPS, UNTIMED, RANK, ANSWERS, NEW_TOKENS = {"dpo": 5, "grpo": 3}, 1, 8, 8, 48
+BATCH = {"dpo": 8, "grpo": 4}
+STEPS, UNTIMED, RANK, ANSWERS, NEW_TOKENS = {"dpo": 4, "grpo": 3}, 1, 8, 8, 48
 IS_HALF = os.environ.get("PRECISION") == "bf16"
 
 
