@@ -78,7 +78,7 @@ class ModelTask:
             )
         self._is_quantized = wants_nf4(quantize, self._lora is not None)
         self._from_scratch, self._rules = from_scratch, rules
-        self._passes = Passes()
+        self._passes, self._has_encoded_messages = Passes(), False
         self.starts_pretrained = not from_scratch
         if router_loss is not None:
             require_number(may_be_zero=True, router_loss=router_loss)
@@ -98,6 +98,7 @@ class ModelTask:
             ]
             is_plain = all(isinstance(each, str) for each in contents)
             samples = self._format.samples(_prompt_of(prompt, is_plain), contents, self._limit)
+        self._has_encoded_messages |= not (is_plain and isinstance(prompt, str))
         if (longest := max(map(len, samples))) > self._limit:
             raise ConfigError(f"task: encode() made {longest:,} tokens, and the model takes {self._limit:,}.")
         return [torch.from_numpy(each).long() for each in samples]
@@ -170,7 +171,7 @@ class ModelTask:
 
     @property
     def _has_conversations(self) -> bool:
-        return self._template is not None
+        return self._template is not None or self._has_encoded_messages
 
     def _used_tokens(self) -> set[int]:
         """Of which LoRA trains the rows that the base has not learnt."""

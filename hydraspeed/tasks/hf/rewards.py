@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from hydraspeed.errors import ConfigError, TrainingError
 from hydraspeed.tasks.hf.prompts import Asked
+from hydraspeed.tasks.notices import notices
 from hydraspeed.tasks.run import Run, as_number
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -101,6 +102,7 @@ class Rewards:
         seed = zlib.crc32(repr((run.seed, run.step, asked.tokens, name)).encode())
         for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
             set_seed(seed)
+        notices().beat()
         with _naming(name, group):
             return function(**arguments)
 
