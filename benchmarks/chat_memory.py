@@ -1,6 +1,6 @@
 """What fine-tuning holds: at ten times the records, for a model that loads in shards, and in a LoRA checkpoint.
 
-python -m benchmarks.chat_memory [records] [shards] [checkpoint]
+python -m benchmarks.chat_memory [records] [shards] [quantized] [checkpoint]
 """
 
 import importlib.util
@@ -107,6 +107,21 @@ def shards(scratch: Path) -> None:
         )
 
 
+def quantized(scratch: Path) -> None:
+    tiny, large = save_model(scratch / "tiny", 16, 2), save_model(scratch / "large", 768, 48)
+    command = [*_ONE_STEP, f"task.path={write_chats(scratch / 'short.jsonl', 8, 3)}", "backward=recompute"]
+    command += ["task.lora.rank=2", "task.quantize=nf4"]
+    small, big = (
+        peak_mb(scratch, *command, f"task.model={each}", f"output_dir={each}.run") for each in (tiny, large)
+    )
+    stored = size_mb(large / "model.safetensors")
+    harness.report(
+        f"a rank's peak with QLoRA, against {stored:,.0f} MB of weights in bf16",
+        [(big - small) / stored],
+        at_most=1,
+    )
+
+
 def checkpoint(scratch: Path) -> None:
     command = [*_ONE_STEP, f"task.path={write_chats(scratch / 'short.jsonl', 8, 3)}", f"task.model={MODEL}"]
     for name, rank in (("lora", 8), ("full", "null")):
@@ -121,7 +136,7 @@ if __name__ == "__main__":
     if importlib.util.find_spec("peft") is None:
         harness.say("Skipped the memory of fine-tuning: it needs peft.")
     else:
-        parts = {each.__name__: each for each in (records, shards, checkpoint)}
+        parts = {each.__name__: each for each in (records, shards, quantized, checkpoint)}
         for name in sys.argv[1:] or parts:
             with tempfile.TemporaryDirectory() as folder:
                 parts[name](Path(folder))
