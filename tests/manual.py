@@ -38,6 +38,7 @@ ELSEWHERE = {
     "tasks/test_hf_lm.py::test_the_manuals_commands_train_and_export": ("", "hf_lm|my_model"),
     "tasks/test_lora.py::test_the_readmes_commands_train_and_export": ("README.md", "tuned"),
     "tasks/test_lora.py::test_the_manuals_page_leads_to_a_model_that_answers": ("chat.md", "hydraspeed "),
+    "tasks/test_post_training_commands.py::test_the_manuals_page": ("post-training.md", "hydraspeed "),
     "tasks/test_pretraining.py::test_the_manuals_page_leads_from_shards_to_a_model": (
         "pretraining.md",
         "hydraspeed ",

@@ -12,13 +12,14 @@ import trl
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hydraspeed import hf
 from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.dpo import DPO
 from hydraspeed.tasks.hf import pairs
-from tests.commands import ROOT, here, metrics, on, weights
+from tests.commands import ROOT, TOY, here, metrics, on, weights
 from tests.covering import in_full
 from tests.tasks.post_training import trained_by_trl, words
-from tests.tasks.tiny_models import save_model, turns, write_lines
+from tests.tasks.tiny_models import save_model, tokenizer, turns, write_lines
 
 TRIPLES = [
     ("Hi", " Hello.", " Go away, now."),
@@ -221,6 +222,62 @@ def test_a_table_gives_the_same_samples(model, tmp_path, layout):
 def test_what_is_not_understood_is_refused(model, tmp_path, record, keys, message):
     with pytest.raises(ConfigError, match=message):
         samples_of(model, write_lines(tmp_path / "a.jsonl", [record]), **keys)
+
+
+class Weighted(hf.ModelTask):
+    """An objective on data of its own: each answer's likelihood, times its score."""
+
+    def __init__(self, path, **keys):
+        super().__init__(**keys)
+        self.path = path
+
+    def build_dataset(self, split):
+        return [
+            (self.encode(each["prompt"], [each["answer"]]), each["score"])
+            for each in hf.read_records(self.path)
+        ]
+
+    def collate(self, samples):
+        groups, scores = zip(*samples, strict=True)
+        return hf.collate(groups), torch.tensor(scores)
+
+    def losses(self, model, batch):
+        return {"weighted": -(self.log_probs(model, batch[0]).sums * batch[1]).sum()}
+
+
+def test_a_task_on_the_public_parts_trains_and_exports(ranks, tmp_path):
+    records = [
+        {"prompt": turns(p), "answer": turns(p, c)[1:], "score": n / 2} for n, (p, c, _) in enumerate(TRIPLES)
+    ]
+    model, run = save_model(tmp_path / "model"), tmp_path / "run"
+    keys = [
+        f"+task.path={write_lines(tmp_path / 'a.jsonl', records)}",
+        f"+task.model={model}",
+        "+task.lora.rank=2",
+    ]
+    keys += [
+        *TOY[:2],
+        "task=bare",
+        f"task._target_={__name__}.Weighted",
+        "batch.size=4",
+        "trainer.steps=2",
+        "optim.lr=0.01",
+    ]
+    on(ranks(2), "train", *keys, f"output_dir={run}").ok()
+    here("export", run, tmp_path / "merged", "--merge").ok()
+    plain, encode, total = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"),
+        tokenizer().encode,
+        0,
+    )
+    for number, (prompt, chosen, _) in enumerate(TRIPLES):
+        start, answer = (
+            encode(f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"),
+            encode(f"{chosen}<|im_end|>\n"),
+        )
+        loss = plain(torch.tensor([start + answer]), labels=torch.tensor([[-100] * len(start) + answer])).loss
+        total += loss.item() * len(answer) * number / 2
+    assert metrics(run)[-1]["val/loss"] == pytest.approx(total / 4, rel=1e-5)
 
 
 def test_the_simpo_example_is_short_and_has_the_papers_loss(ranks, model, tmp_path):

@@ -1,11 +1,13 @@
 """DPO, GRPO and QLoRA with each command, and with the ways of executing a step."""
 
+import contextlib
 import re
 
 import pytest
 import torch
 
-from tests.commands import metrics, on, run, summary, trials, weights
+from tests import manual
+from tests.commands import ROOT, here, metrics, on, run, summary, trials, weights
 from tests.covering import in_full
 from tests.launch.clusters import TWO_NODES, slurm_cluster
 from tests.tasks import post_training
@@ -120,4 +122,39 @@ def test_two_nodes_of_slurm_give_the_local_run(ranks, folder, tmp_path, case):
     on(ranks(2), "train", *command(folder, case, tmp_path / "local")).ok()
     assert summary(tmp_path / "slurm")["metrics"] == pytest.approx(
         summary(tmp_path / "local")["metrics"], abs=1e-5
+    )
+
+
+def here_in(folder, *words):
+    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        return here(*words)
+
+
+def test_the_manuals_page(ranks, folder, tmp_path, manuals_lines):
+    """On a tiny model."""
+    (tmp_path / "pairs.jsonl").write_text(
+        "".join((ROOT / "examples" / "pairs.jsonl").read_text().splitlines(True)[:8])
+    )
+    write_lines(
+        tmp_path / "prompts.jsonl",
+        [{"prompt": turns(f"Name fruit {each}."), "limit": 40} for each in range(8)],
+    )
+    (tmp_path / "rewards.py").write_text(*manual.blocks("post-training.md", "python"))
+    for line in manuals_lines:
+        given = manual.arguments(line)
+        if given[0] == "train":
+            smaller = [
+                f"task.model={folder / 'llama'}",
+                "batch.size=2",
+                "trainer.steps=2",
+                "trainer.eval_samples=2",
+            ]
+            ranks(2).run(here_in, tmp_path, *given, *smaller)[0].ok()
+        else:
+            here_in(tmp_path, *given).ok()
+    assert (tmp_path / "preferring" / "model.safetensors").exists()
+    assert [summary(tmp_path / each)["monitor"] for each in ("adding", "brief")] == ["val/reward"] * 2
+    assert [metrics(tmp_path / each)[0]["train/lr"] for each in ("preferred", "brief")] == pytest.approx(
+        [1e-5] * 2, rel=0.5
     )
