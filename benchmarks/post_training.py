@@ -77,7 +77,10 @@ def peer_for(task: str, case: str, mbs: int, path: str, scratch: str, **more: An
     datasets.disable_progress_bars()
     # In a file, which precomputing needs.
     ordered = datasets.Dataset.from_list([records[order[each].number] for each in range(len(records))])
-    ordered.save_to_disk(folder := f"{Path(path).parent}/data{os.environ['RANK']}-{time.time()}")
+    folder = Path(path).with_name(f"data-{os.getppid()}")
+    if torch.distributed.get_rank() == 0:
+        ordered.save_to_disk(folder)
+    torch.distributed.all_reduce(torch.zeros(1))
     # Adapters stay in fp32, and so must weights that are trained in full.
     dtype = torch.bfloat16 if IS_HALF and case == "lora" else torch.float32
     samples = BATCH[task] * (ANSWERS if task == "grpo" else 1)
