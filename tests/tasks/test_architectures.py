@@ -5,6 +5,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from hydraspeed import hf
+from hydraspeed.tasks.hf import sampling
+from hydraspeed.tasks.hf.quantize import as_quantized
+from hydraspeed.tasks.hf_lm import FineTuning
+from hydraspeed.tasks.run import Run
 from tests.commands import here, metrics, on, summary
 from tests.tasks.architectures import KINDS, build
 from tests.tasks.test_lora import LORA, command
@@ -62,3 +67,34 @@ def test_an_export_has_the_runs_loss(ranks, tmp_path, kind, how):
     if how == "lora":
         here("export", run, out).ok()
         assert trained == loss_of(peft.PeftModel.from_pretrained(load(base), out))
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [each for each in KINDS if each not in NOT_BUILT | REFUSED])
+@torch.no_grad()
+def test_answers_are_drawn_from_the_logits_that_training_has(tmp_path, kind):
+    build(kind).save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    task, prompts = hf.ModelTask(str(tmp_path)), [[5, 9, 30, 7, 8, 40, 41, 42, 43], [6]]
+    model, settings = task.build_model().eval(), sampling.Sampling(2, 6, 0.05, (), (0, 1))
+    for prompt, answers in zip(prompts, task.generate(model, prompts, Run(), 2, 6, 0.05), strict=True):
+        for begun, answer in zip(sampling._begun(prompt, settings), answers, strict=True):
+            logits = model(torch.tensor([prompt + answer]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+            assert [sampling.draw(each[None], 0.05, [begun.draws]).item() for each in logits] == answer
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [each for each in KINDS if each not in NOT_BUILT | REFUSED])
+def test_a_4_bit_base_has_the_loss_of_its_dequantized_weights(tmp_path, kind):
+    build(kind).save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    chats = str(write_chats(tmp_path / "chats.jsonl"))
+    task = FineTuning(str(tmp_path), chats, context=128, val_fraction=0, lora={"rank": 2}, quantize="nf4")
+    model, batch = task.build_model().eval(), task.collate(list(task.build_dataset("train")))
+    loss = task.losses(model, batch)["lm"] / task.counts(batch)["lm"]
+    base, plain = task._pretrained, task._pretrained.load_model()
+    weights = as_quantized(base.skeleton(), base.weights(base.skeleton()))
+    plain.load_state_dict({name: each.read() for name, each in weights.items()})
+    assert loss.requires_grad and loss.item() == loss_of(plain)

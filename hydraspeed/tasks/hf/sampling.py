@@ -9,7 +9,7 @@ import hashlib
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -77,7 +77,8 @@ def sample(
     """Each prompt's answers, with their end tokens. `joins` says that the model's tokens meet only in attention."""
     # LongRoPE goes by the longest row of a pass.
     if not joins or long_rope.limit_of(model):
-        return [_by_generate(model, each, sampling) for each in prompts]
+        run = _by_generate if _generate_is_right(model) else _without_cache
+        return [_alone(model, each, sampling, run) for each in prompts]
     # An expert's product has as many rows as have chosen it, so there no other prompt may be in the pass.
     batches = [[each] for each in prompts] if router.has_experts(model) else [prompts]
     return [answers for each in batches for answers in _in_slots(model, each, sampling)]
@@ -148,31 +149,66 @@ def _sample(
                 del by_slot[slot]
 
 
-def _by_generate(model: Any, prompt: list[int], sampling: Sampling) -> list[list[int]]:
-    """With transformers' own cache. Only the draws are ours."""
+# From the logits of each row's next token, that token.
+_Choose = Callable[[Tensor], Tensor]
+
+
+def _alone(model: Any, prompt: list[int], sampling: Sampling, run: Callable[..., Tensor]) -> list[list[int]]:
+    generators, ends = [each.draws for each in _begun(prompt, sampling)], sorted(sampling.ends)
+    inputs = torch.tensor([prompt] * sampling.answers, device=model.device)
+    choose = partial(draw, temperature=sampling.temperature, generators=generators)
+    rows = run(model, inputs, choose, sampling.max_new_tokens, ends)[:, len(prompt) :].tolist()
+    return [row[: next((at + 1 for at, each in enumerate(row) if each in ends), None)] for row in rows]
+
+
+def _by_generate(model: Any, inputs: Tensor, choose: _Choose, count: int, ends: list[int]) -> Tensor:
     from transformers import GenerationConfig, LogitsProcessorList
 
-    generators, ends = [each.draws for each in _begun(prompt, sampling)], sorted(sampling.ends)
+    def only_the_chosen(_: Tensor, logits: Tensor) -> Tensor:
+        return torch.zeros_like(logits).scatter_(1, choose(logits)[:, None], 1)
 
-    def choose(inputs: Tensor, logits: Tensor) -> Tensor:
-        return torch.zeros_like(logits).scatter_(
-            1, draw(logits, sampling.temperature, generators)[:, None], 1
-        )
-
-    inputs = torch.tensor([prompt] * sampling.answers, device=model.device)
     # In the place of the model's own, which would fill in a repetition penalty and the like.
-    own, model.generation_config = (
-        model.generation_config,
-        GenerationConfig(
-            max_new_tokens=sampling.max_new_tokens, eos_token_id=ends or None, pad_token_id=0, use_cache=True
-        ),
+    own = model.generation_config
+    model.generation_config = GenerationConfig(
+        max_new_tokens=count, eos_token_id=ends or None, pad_token_id=0, use_cache=True
     )
     try:
-        rows = model.generate(
+        tokens: Tensor = model.generate(
             input_ids=inputs,
             attention_mask=torch.ones_like(inputs),
-            logits_processor=LogitsProcessorList([choose]),
-        )[:, len(prompt) :].tolist()
+            logits_processor=LogitsProcessorList([only_the_chosen]),
+        )
     finally:
         model.generation_config = own
-    return [row[: next((at + 1 for at, each in enumerate(row) if each in ends), None)] for row in rows]
+    return tokens
+
+
+def _without_cache(model: Any, inputs: Tensor, choose: _Choose, count: int, ends: list[int]) -> Tensor:
+    start, end_tokens = inputs.shape[1], inputs.new_tensor(ends)
+    for _ in range(count):
+        inputs = torch.cat(
+            [inputs, choose(model(input_ids=inputs, use_cache=False).logits[:, -1])[:, None]], 1
+        )
+        if torch.isin(inputs[:, start:], end_tokens).any(1).all():
+            break
+    return inputs
+
+
+def _generate_is_right(model: Any) -> bool:
+    """Whether it has the logits that training has. For RoBERTa, say, it counts the positions in another way."""
+    inputs, seen = torch.arange(3, 11, device=model.device).view(2, 4), list[Tensor]()
+
+    def noting(logits: Tensor) -> Tensor:
+        seen.append(logits.float())
+        return inputs[:, len(seen) % 4]
+
+    _without_cache(model, inputs, noting, 4, [])
+    try:
+        _by_generate(model, inputs, noting, 4, [])
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        return False
+    plain, cached = torch.stack(seen).chunk(2)
+    is_half = torch.is_autocast_enabled(model.device.type)
+    return bool(
+        (plain - cached).norm() <= (0.05 if is_half else 2e-3) * (plain - plain.mean(2, keepdim=True)).norm()
+    )
