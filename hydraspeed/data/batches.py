@@ -16,7 +16,8 @@ from hydraspeed.data.order import Order, Sample
 from hydraspeed.data.randomness import SeededReader
 from hydraspeed.data.transfer import pinned
 from hydraspeed.launch.signals import STOP_SIGNALS
-from hydraspeed.tasks.protocol import Dataset, Task
+from hydraspeed.tasks.protocol import Task
+from hydraspeed.tasks.returned import Dataset
 
 
 class MicroBatch(NamedTuple):

@@ -14,7 +14,8 @@ from torch import Tensor
 from hydraspeed.data.batches import Batches, Request
 from hydraspeed.data.order import Sample
 from hydraspeed.private.torch import tree_leaves
-from hydraspeed.tasks.protocol import Dataset, Task
+from hydraspeed.tasks.protocol import Task
+from hydraspeed.tasks.returned import Dataset
 
 _FEWEST_SAMPLES, _MOST_SAMPLES, _SECONDS = 16, 256, 0.25
 # Another machine may round a sample's values otherwise.

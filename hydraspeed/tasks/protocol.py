@@ -5,11 +5,11 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import default_collate
 
 from hydraspeed.config.given_task import GivenTask
 from hydraspeed.config.target import build, locate, takes
@@ -19,15 +19,10 @@ from hydraspeed.tasks.hf.hub import HubModel
 from hydraspeed.tasks.lint import lint
 from hydraspeed.tasks.pooling import Pool, PoolingTask, pooling
 from hydraspeed.tasks.pretrained_task import PretrainedTask
+from hydraspeed.tasks.returned import Dataset, checked_sums, holds_named_sets, indexed
 from hydraspeed.tasks.run import Run, as_number
 
 _GIVEN_THE_MODEL = ("losses", "metrics", "represent", "predict", "rollout", "reference_outputs")
-
-
-class Dataset(Protocol):
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int, /) -> Any: ...
 
 
 class Referenced(NamedTuple):
@@ -165,13 +160,13 @@ class Task:
     def training_sets(self) -> dict[str, Dataset]:
         """In the order of their names. A single set has the name ""."""
         built = self._task.build_dataset("train")
-        if _holds_named_sets(built):
+        if holds_named_sets(built):
             sets = {
-                name: _indexed(built[name], f"'{name}' from build_dataset('train') is")
+                name: indexed(built[name], f"'{name}' from build_dataset('train') is")
                 for name in sorted(built)
             }
         else:
-            sets = {"": _indexed(built, "build_dataset('train') returned")}
+            sets = {"": indexed(built, "build_dataset('train') returned")}
         if empty := [name for name, each in sets.items() if not len(each)] if sets else [""]:
             which = f", '{empty[0]}'" if empty[0] else ""
             raise ConfigError(f"task: build_dataset('train') returned an empty data set{which}.")
@@ -180,15 +175,15 @@ class Task:
     def held_out_sets(self, split: str) -> dict[str, Dataset]:
         """By name, less the empty ones. A single set has the name ""."""
         built = self._task.build_dataset(split)
-        if not _holds_named_sets(built):
-            sets = {} if built is None else {"": _indexed(built, f"build_dataset('{split}') returned")}
+        if not holds_named_sets(built):
+            sets = {} if built is None else {"": indexed(built, f"build_dataset('{split}') returned")}
         elif unfit := [name for name in built if name.partition("/")[0] in ("", "loss")]:
             raise ConfigError(
                 f"task: build_dataset('{split}') cannot call a set '{unfit[0]}'. Choose another name."
             )
         else:
             sets = {
-                name: _indexed(each, f"'{name}' from build_dataset('{split}') is")
+                name: indexed(each, f"'{name}' from build_dataset('{split}') is")
                 for name, each in built.items()
                 if each is not None
             }
@@ -241,7 +236,7 @@ class Task:
         return cast(Tensor | Sequence[Tensor], output)
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        return _sums("losses", self._call("losses", model, batch))
+        return checked_sums("losses", self._call("losses", model, batch))
 
     def losses_of_pass(
         self, model: nn.Module, batch: Any, samples: int, pool: Pool | None = None
@@ -262,7 +257,7 @@ class Task:
             return {}
         with self.run._averaging(samples):
             sums = self._call("metrics", model, batch)
-        return _sums("metrics", sums, any_shape=self.has("summarize_metrics"))
+        return checked_sums("metrics", sums, any_shape=self.has("summarize_metrics"))
 
     def summarize_metrics(self, totals: dict[str, Tensor]) -> dict[str, float]:
         summary = self._task.summarize_metrics(totals)
@@ -343,39 +338,3 @@ def _hub_model_of(task: object) -> HubModel | None:
 
 def _names(parameter: str, method: Callable[..., Any]) -> bool:
     return parameter in inspect.signature(method).parameters
-
-
-def _holds_named_sets(built: Any) -> bool:
-    """A dict from numbers to samples is a data set itself."""
-    return isinstance(built, Mapping) and all(isinstance(name, str) for name in built)
-
-
-def _indexed(dataset: Any, origin: str) -> Dataset:
-    if isinstance(dataset, IterableDataset) or not all(
-        hasattr(dataset, name) for name in ("__len__", "__getitem__")
-    ):
-        kind = "can only be iterated" if isinstance(dataset, Iterable) else "is not a data set"
-        raise ConfigError(
-            f"task: {origin} {type(dataset).__name__}, which {kind}. Exact batches and resuming need __len__ "
-            "and __getitem__, which an IterableDataset does not offer."
-        )
-    return cast(Dataset, dataset)
-
-
-def _sums(method: str, sums: Any, any_shape: bool = False) -> dict[str, Tensor]:
-    if not isinstance(sums, Mapping):
-        raise ConfigError(
-            f'task: {method}() returned {type(sums).__name__}, not a dict such as {{"loss": total}}.'
-        )
-    for name, value in sums.items():
-        if not isinstance(value, Tensor):
-            raise ConfigError(
-                f"task: '{name}' from {method}() is not a tensor. It must be one, the batch's sum."
-            )
-        if value.numel() != 1 and not any_shape:
-            hint = " For other shapes, add summarize_metrics(totals)." if method == "metrics" else ""
-            raise ConfigError(
-                f"task: '{name}' from {method}() has shape {tuple(value.shape)}. It must be one number, the "
-                f"batch's sum.{hint}"
-            )
-    return {name: value if any_shape else value.reshape(()) for name, value in sums.items()}

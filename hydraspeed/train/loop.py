@@ -11,7 +11,7 @@ from hydraspeed.config.schema import Settings
 from hydraspeed.data.batches import MicroBatch, Prefetcher, training_requests
 from hydraspeed.data.randomness import seed_everything, seed_step
 from hydraspeed.engine.implicit.engine import ImplicitEngine
-from hydraspeed.errors import ConfigError, TrainingError
+from hydraspeed.errors import ConfigError
 from hydraspeed.launch.rank import Rank
 from hydraspeed.tasks.run import Run, is_table
 from hydraspeed.tracking.profile import tracing
@@ -34,12 +34,11 @@ from hydraspeed.train.schedule import rate_factor
 from hydraspeed.train.state import TrainerState
 from hydraspeed.train.step import Stepper, StepResult
 from hydraspeed.train.summary import write_summary
+from hydraspeed.train.updates import ZeroGradients, require_updates
 from hydraspeed.train.warm_start import warm_start
 from hydraspeed.train.workload import Workload
 
 _FIRST_STEP_TIMEOUTS = 9
-_SCALE_SEARCH_STEPS = 17
-_IDLE_STEPS = 10
 
 
 class Training:
@@ -67,7 +66,7 @@ class Training:
         self._monitor = Monitor(settings.trainer.monitor, settings.trainer.monitor_mode)
         self._run = Run(seed=settings.seed)
         self._stopped_by_task = False
-        self._first_step, self._steps_without_gradient = 1, 0
+        self._first_step, self._zero_gradients = 1, ZeroGradients(rank.events.warn)
         rank.events.emit("facts", rows=describe(settings, plan, workload, engine))
 
     def run(self, group: str | None, given_keys: set[str]) -> int:
@@ -86,7 +85,7 @@ class Training:
         with open_log(self._settings, self._run_length.steps, rank, group) as log:
             self._run_steps(log)
             if self._is_done:
-                self._require_updates()
+                require_updates(engine)
             signal = 0 if self._is_done else rank.agreed_signal()
             if rank.world.rank == 0:
                 self._write_summary()
@@ -276,12 +275,8 @@ class Training:
                 task.after_step(engine.model)
             assert isinstance(engine, ImplicitEngine)
             engine.after_edits()
-        self._steps_without_gradient = self._steps_without_gradient + 1 if engine.grad_norm == 0 else 0
-        if self._steps_without_gradient == min(_IDLE_STEPS, self._run_length.steps) and task.has("rollout"):
-            self._rank.events.warn(
-                f"The gradient was 0 in {self._steps_without_gradient} steps in a row, so they taught nothing. With "
-                "rewards, that is so when all answers to a prompt get the same."
-            )
+        if task.has("rollout"):
+            self._zero_gradients.observe(engine.grad_norm, self._run_length.steps)
         if result.updated and engine.average is not None:
             engine.average.update()
 
@@ -340,26 +335,6 @@ class Training:
             counts=self._workload.notices.counts or None,
             warnings=self._rank.events.warnings() or None,
         )
-
-    def _require_updates(self) -> None:
-        engine = self._engine
-        if engine.skipped_steps == engine.steps:
-            advice = "Look for NaN or inf in the data and the loss."
-            if engine.loss_scale.can_shrink:
-                advice = (
-                    f"The fp16 loss scale was still falling, at {engine.loss_scale.value:g}: try more steps."
-                )
-            raise TrainingError(
-                f"All {engine.steps} steps were skipped: the gradient was never finite. {advice}"
-            )
-        # fp16 takes some steps to find its loss scale.
-        searching = _SCALE_SEARCH_STEPS if engine.loss_scale.can_shrink else 0
-        not_finite = engine.skipped_steps - engine.spikes.count
-        if not_finite - searching > engine.steps - not_finite:
-            raise TrainingError(
-                f"{not_finite} of {engine.steps} steps were skipped, because the gradient was not finite. Look for "
-                "NaN or inf in the data and the loss, or lower the learning rate."
-            )
 
     def _show_a_sample(self, title: str) -> None:
         engine = self._engine

@@ -26,7 +26,8 @@ from hydraspeed.errors import ConfigError
 from hydraspeed.launch.rank import Rank
 from hydraspeed.optim import Muon, mark_matrices_in
 from hydraspeed.tasks.notices import Notices
-from hydraspeed.tasks.protocol import Dataset, Task
+from hydraspeed.tasks.protocol import Task
+from hydraspeed.tasks.returned import Dataset
 from hydraspeed.train import batch_norm
 from hydraspeed.train.folder import has_results, stored_pass_size
 from hydraspeed.train.rebuilt import fingerprints, require_the_same, worth_leaving_out
