@@ -222,11 +222,12 @@ def _table(group: Answered, rewards: dict[str, NDArray[np.float64]]) -> list[dic
     ]
 
 
-def _numbers_in(completion: Any) -> list[str]:
-    return re.findall(r"-?\d+", completion if isinstance(completion, str) else completion[-1]["content"])
+def _numbers_in(completion: Any) -> list[float]:
+    text = completion if isinstance(completion, str) else completion[-1]["content"]
+    return [float(each) for each in re.findall(r"-?\d+(?:\.\d+)?", text)]
 
 
 def is_correct(completions: Sequence[Any], answer: Sequence[Any]) -> list[float]:
-    """The recipe's reward: 1 if the last whole number in the text is the record's `answer`."""
+    """The recipe's reward: 1 if the last number in the text is the record's `answer`."""
     pairs = zip(completions, answer, strict=True)
-    return [float(_numbers_in(each)[-1:] == [str(right)]) for each, right in pairs]
+    return [float(_numbers_in(each)[-1:] == [float(right)]) for each, right in pairs]

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hydraspeed.errors import ConfigError, TrainingError
-from hydraspeed.tasks.grpo import GRPO, advantages_of
+from hydraspeed.tasks.grpo import GRPO, advantages_of, is_correct
 from hydraspeed.tasks.hf import sampling
 from hydraspeed.tasks.run import Run
 from tests.commands import lines, metrics, on, summary, weights
@@ -257,6 +257,24 @@ def test_a_run_whose_rewards_all_tie_says_so(ranks, model, tmp_path):
         *words("grpo", model, path, tmp_path / "run", *KEYS, f"task.rewards=[{__name__}.fails_on_one]"),
     )
     assert "they taught nothing" in outcome.ok().output
+
+
+@torch.no_grad()
+def test_a_reward_finds_a_column_in_any_case(model, tmp_path):
+    task, samples = made(
+        model, tmp_path, lambda right_answer: right_answer, [{"Prompt": "a", "Right Answer": 2}]
+    )
+    assert task.rollout(task.build_model().eval(), samples, Run())[0].rewards.tolist() == [2] * 3
+
+
+def test_the_recipes_reward_goes_by_the_last_number():
+    assert is_correct(["1 + 2 = 3.", "3, or 4", "3.5", "none", turns("a", "3")], [3, 3, 3, 3, "3.0"]) == [
+        1,
+        0,
+        0,
+        0,
+        1,
+    ]
 
 
 def test_columns_stay_with_their_prompts_when_some_are_left_out(model, tmp_path):

@@ -131,6 +131,8 @@ class Data:
             raise ConfigError(f"task.path: a value is required: the file of {self._reader.noun}.")
         sets, field = self._read(self._training), self._reader.field
         if field != "text" and not any(each.store.facts.get("with_field") for each in sets.values()):
+            if not any(each.store.facts.get("next") for each in sets.values()):
+                raise ConfigError("task.path holds no record.")
             raise ConfigError(f"task.field: no record has a field '{field}'.")
         return sets
 

@@ -18,6 +18,7 @@ import torch
 from numpy.typing import NDArray
 
 from hydraspeed.errors import ConfigError, TrainingError
+from hydraspeed.tasks.hf.fields import key_of
 from hydraspeed.tasks.hf.prompts import Asked
 from hydraspeed.tasks.notices import notices
 from hydraspeed.tasks.run import Run, as_number
@@ -57,7 +58,7 @@ class Rewards:
                     each.VAR_KEYWORD,
                     each.VAR_POSITIONAL,
                 )
-                if is_required and each.name not in (*_ALWAYS_GIVEN, *columns):
+                if is_required and key_of(each.name) not in map(key_of, (*_ALWAYS_GIVEN, *columns)):
                     raise ConfigError(
                         f"task.rewards: {name} needs '{each.name}', and the data has no such column. A reward gets "
                         f"{', '.join((*_ALWAYS_GIVEN[:3], *columns))} by keyword."
@@ -96,6 +97,9 @@ class Rewards:
             "log_extra": group.extras.__setitem__,
         }
         parameters = inspect.signature(function).parameters
+        # A table's header may spell a column in its own way.
+        spelt = {key_of(key): each for key, each in columns.items()}
+        arguments = {key: spelt[key_of(key)] for key in parameters if key_of(key) in spelt} | arguments
         if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             arguments = {key: each for key, each in arguments.items() if key in parameters}
         # So that one which draws random numbers gives the same on any rank.
