@@ -74,8 +74,7 @@ class GRPO(DataTask):
         super().__init__(field=field, **keys)
 
     def _own_reader(self, usual: Reader) -> Reader:
-        self._reader = PromptReader(usual.field, usual.ignored, answer_tokens=self._max_new_tokens)
-        return self._reader
+        return PromptReader(usual.field, usual.ignored, answer_tokens=self._max_new_tokens)
 
     def _full_sample(self, context: int) -> Asked:
         return Asked([0] * max(1, context - self._max_new_tokens), "", {})
@@ -85,6 +84,7 @@ class GRPO(DataTask):
             raise ConfigError("task.rewards: a value is required, such as [my_rewards.is_correct].")
         if self._assumed_sets:
             return self._assumed_sets.get(split)
+        assert isinstance(self._reader, PromptReader)
         encoder, sets = self._reader.format(self._pretrained, self._template), {}
         for name, samples in self._data.sets(split).items():
             files = self._data.files(split, name)

@@ -81,12 +81,14 @@ def settled(settings: Settings, workload: "Workload", steps: int, rank: "Rank") 
     values: dict[str, Any] = {
         key: each for key, each in suited.items() if each not in (None, settings.left_out.get(key, each))
     }
-    values |= _monitor_for(settings, workload)
     if values and settings.init.load == "all":
-        # It goes on from another run, and what suited that one stays.
+        # It goes on from another run of this task, and what suited that one stays.
         then = world.broadcast_object(_of_the_run_at(Path(str(settings.init.path))))
-        if then.get("optim._target_") == settings.optim["_target_"]:
+        if all(
+            then.get(f"{key}._target_") == getattr(settings, key)["_target_"] for key in ("optim", "task")
+        ):
             values = {key: then.get(key, each) for key, each in values.items()}
+    values |= _monitor_for(settings, workload)
     suited_settings = settings.with_values(values).on_devices(world.have_bf16())
     return settings if suited_settings is settings else stored(suited_settings, rank)
 

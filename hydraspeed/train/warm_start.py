@@ -4,6 +4,7 @@ import inspect
 import math
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
 
@@ -37,7 +38,8 @@ def warm_start(init: InitSettings, workload: Workload, engine: Engine, rank: Ran
     )
     where = str(source.folder)
     if isinstance(source, Checkpoint) and source.values["left_out"]:
-        workload.require_same_base(TrainerState.of(source))
+        workload.require_same_base(state := TrainerState.of(source))
+        _compare_adapters(state.provenance.get("adapter"), workload.provenance.get("adapter"), rank)
     if init.load == "weights":
         _load_what_fits(source, engine, rank, workload.omits_frozen_weights)
         rank.events.note(f"Starting from the weights in {where}")
@@ -51,6 +53,21 @@ def warm_start(init: InitSettings, workload: Workload, engine: Engine, rank: Ran
         ) from None
     rank.events.note(f"Going on after step {engine.steps} of {where}")
     return TrainerState.of(source)
+
+
+def _compare_adapters(then: dict[str, Any] | None, now: dict[str, Any] | None, rank: Rank) -> None:
+    if not (then and now):
+        return
+    if then["alpha"] != now["alpha"]:
+        raise ConfigError(
+            f"init.path: task.lora.alpha is {then['alpha']:g} there and {now['alpha']:g} here, so this run would not "
+            "start from that model. Give the same task.lora, or export that one with --merge and name it as task.model."
+        )
+    if then["quantize"] != now["quantize"]:
+        rank.events.warn(
+            f"init.path: task.quantize is {then['quantize']} there and {now['quantize']} here, so the adapter goes "
+            "onto a base that is rounded otherwise than the one that it was trained on."
+        )
 
 
 def _load_what_fits(source: WeightSource, engine: Engine, rank: Rank, omits_frozen: bool) -> None:

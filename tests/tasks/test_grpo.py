@@ -20,7 +20,7 @@ from tests.covering import in_full
 from tests.tasks import post_training
 from tests.tasks.post_training import answers_in, trained_by_trl, words
 from tests.tasks.test_passes import ARCHITECTURES
-from tests.tasks.tiny_models import save_model, turns, write_lines
+from tests.tasks.tiny_models import save_model, turns, write_chats, write_lines
 
 PROMPTS = ["Hi", "A", "<b>Why</b> is the sky blue?", "Count: 1, 2"]
 KEYS = ["task.generations=3", "task.max_new_tokens=6"]
@@ -306,3 +306,33 @@ def test_columns_stay_with_their_prompts_when_some_are_left_out(model, tmp_path)
 def test_what_cannot_work_is_refused_at_the_start(model, tmp_path, keys, message):
     with pytest.raises(ConfigError, match=message):
         made(model, tmp_path, **keys)
+
+
+def test_all_of_another_tasks_run_is_taken_but_not_its_rate_and_monitor(ranks, tmp_path):
+    """On a base whose special tokens LoRA has to train, and whose token 0 is one of those but is in no prompt."""
+    base = transformers.AutoModelForCausalLM.from_pretrained(model := save_model(tmp_path / "model"))
+    base.get_input_embeddings().weight.data[[0, 257, 258]] = 0.5
+    base.save_pretrained(model)
+    path, first, run = (
+        write_lines(tmp_path / "a.jsonl", records_for(tmp_path, True)),
+        tmp_path / "first",
+        tmp_path / "run",
+    )
+    common = [f"task.model={model}", "task.lora.rank=2", "batch.size=2", "schedule=constant"]
+    chats = [f"task.path={write_chats(tmp_path / 'b.jsonl')}", "optim.lr=0.01", "trainer.steps=1"]
+    assert (
+        "of 2 tokens"
+        in on(ranks(2), "train", "task=hf_lm", *common, *chats, f"output_dir={first}").ok().output
+    )
+    common += [
+        "task=grpo",
+        f"task.path={path}",
+        *KEYS,
+        f"init.path={first}",
+        "trainer.steps=2",
+        f"output_dir={run}",
+    ]
+    assert "task.lora.alpha is 4 there" in on(ranks(2), "train", *common, "task.lora.alpha=64").output
+    output = on(ranks(2), "train", *common, "init.load=all", "task.quantize=nf4").ok().output
+    assert "lr 1e-05" in output and summary(run)["monitor"] == "val/reward"
+    assert "task.quantize is null there" in output

@@ -55,7 +55,7 @@ def describe(
         facts["Chats" if type(reader) is Reader else reader.noun.title()] = _conversations(reader, sets)
         first = map(chats.__getitem__, range(min(len(chats), 1000)))
         example = next((each for each in first if each.min() < 0), chats[0])
-        facts["Example"] = f"{_marked(reader.example(example), tokenizer)}\n({reader.legend})"
+        facts["Example"] = f"{_marked(reader.real_part(example), tokenizer)}\n({reader.legend})"
 
 
 def describe_held_out(

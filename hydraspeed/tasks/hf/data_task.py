@@ -59,7 +59,7 @@ class DataTask(ModelTask):
             router_loss=router_loss,
             rules=rules,
         )
-        self._pack = pack
+        self._pack, self._reader = pack, reader
         self._data = Data(self._pretrained, reader, path, val_path, val_fraction, context, self._template)
 
     def _own_reader(self, usual: Reader) -> Reader:
@@ -87,7 +87,8 @@ class DataTask(ModelTask):
         for samples in self._data.sets("train").values():
             count = min(len(samples), 2000)
             for number in range(count):
-                used.update(token_ids(samples[number * len(samples) // count].numpy()).tolist())
+                sample = self._reader.real_part(samples[number * len(samples) // count])
+                used.update(token_ids(sample.numpy()).tolist())
         return used
 
     def build_dataset(self, split: str) -> Any:

@@ -254,6 +254,8 @@ class ModelTask:
     def provenance(self) -> dict[str, Any]:
         return {
             "base": self._lora and self._pretrained.checksum(),
+            "adapter": self._lora
+            and {"alpha": self._lora.alpha, "quantize": "nf4" if self._is_quantized else "null"},
             "chat_template": self._template,
             "has_conversations": self._has_conversations,
         }

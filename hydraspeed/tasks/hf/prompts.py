@@ -87,7 +87,7 @@ class PromptReader(RecordReader):
             AnswerFormat(pretrained.tokenizer, template, pretrained.name), self.answer_tokens
         )
 
-    def example(self, sample: Tensor) -> Tensor:
+    def real_part(self, sample: Tensor) -> Tensor:
         return sample[:-1]
 
     def why_left_out(self, context: int) -> str:

@@ -118,8 +118,8 @@ class Reader:
         """What makes samples of its records, other than documents."""
         return ChatFormat(pretrained.tokenizer, template, pretrained.name, self.is_earlier)
 
-    def example(self, sample: Tensor) -> Tensor:
-        """What is shown of it."""
+    def real_part(self, sample: Tensor) -> Tensor:
+        """Without any placeholder."""
         return sample
 
     def why_left_out(self, context: int) -> str:
