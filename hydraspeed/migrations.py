@@ -101,6 +101,11 @@ class OneOf:
         return repr(self._values[0])
 
 
+class _Unrecorded:
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
 class _AnyCommit:
     """Or none. Format 1 did not keep a Hub model's, so a run takes the one that it is next resumed with."""
 
@@ -177,7 +182,12 @@ def _config_1(config: Values, path: Path) -> Values:
 def _identity_1(identity: Values) -> Values:
     """A key that is null may be left out. The task may be a user's subclass of hf_lm, whose config has grown."""
     added = dict.fromkeys(["task.pack", "task.from_scratch"], OneOf(None, False))
-    return {**added, "task.revision": _AnyCommit(), **_task_1(identity, "task.")}
+    return {
+        **added,
+        "task.revision": _AnyCommit(),
+        "task._arguments_": _Unrecorded(),
+        **_task_1(identity, "task."),
+    }
 
 
 def _conditions_1(conditions: Values) -> Values:

@@ -1,6 +1,7 @@
 """A task that `fit` was given as an object. Its class may exist only in a script or a notebook."""
 
 import inspect
+import json
 from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
 from pathlib import Path, PurePath
@@ -13,6 +14,8 @@ from hydraspeed.stored import TASK, TASK_HEADER
 
 # In the config's node for the task.
 MARK = "_given_"
+# The attribute in which a task keeps the arguments that it was made with, and their key in the node.
+ARGUMENTS = "_arguments_"
 _MOST_ITEMS = 64
 
 
@@ -58,10 +61,22 @@ class GivenTask:
     def node(self) -> dict[str, Any]:
         """Its class, and the arguments that it keeps as plain values. They tell one experiment from another."""
         kind = type(self.original)
-        arguments = {name: getattr(self.original, name, ...) for name in inspect.signature(kind).parameters}
+        arguments = {
+            name: getattr(self.original, name, ...)
+            for name in inspect.signature(
+                kind.__init__ if hasattr(self.original, ARGUMENTS) else kind
+            ).parameters
+        }
         plain = {name: _plain(value) for name, value in arguments.items() if not name.startswith("_")}
         plain = {name: value for name, value in plain.items() if value is not ...}
+        if (given := getattr(self.original, ARGUMENTS, None)) is not None:
+            plain[ARGUMENTS] = json.dumps(given, sort_keys=True, default=_name_of)
         return {"_target_": f"{kind.__module__}.{kind.__qualname__}", MARK: True, **plain}
+
+
+def _name_of(value: Any) -> str:
+    """Of a path, or of a function or the like."""
+    return str(value) if isinstance(value, PurePath) else getattr(value, "__name__", type(value).__name__)
 
 
 def _plain(value: Any) -> Any:

@@ -12,6 +12,7 @@ import trl
 from hypothesis import given
 from hypothesis import strategies as st
 
+import hydraspeed
 from hydraspeed import hf
 from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.dpo import DPO
@@ -300,3 +301,21 @@ def test_the_simpo_example_is_short_and_has_the_papers_loss(ranks, model, tmp_pa
 
     losses = [-torch.nn.functional.logsigmoid(2 * (mean(p, c) - mean(p, r)) - 1) for p, c, r in TRIPLES]
     assert metrics(run)[0]["train/loss"] == pytest.approx(sum(losses).item() / 4, rel=1e-5)
+
+
+def test_fit_tells_task_objects_apart_by_their_arguments(ranks, model, tmp_path):
+    keys = {
+        "model": str(model),
+        "path": write_lines(tmp_path / "a.jsonl", LAYOUTS["texts"]),
+        "val_fraction": 0,
+    }
+
+    def work():
+        given = ["batch.size=2", f"output_dir={tmp_path / 'run'}"]
+        for steps in (1, 2):
+            hydraspeed.fit([*given, f"trainer.steps={steps}"], task=DPO(0.1, **keys))
+        with pytest.raises(ConfigError, match="holds another experiment"):
+            hydraspeed.fit([*given, "trainer.steps=3"], task=DPO(5, **keys))
+
+    ranks(1).run(work)
+    assert len(metrics(tmp_path / "run")) == 2

@@ -1,15 +1,18 @@
 """What every task on a Hugging Face causal model does: loading it, LoRA, and the export."""
 
+import inspect
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from hydraspeed.config.given_task import ARGUMENTS
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import read_text
 from hydraspeed.private.transformers import layers_to_quantize
@@ -49,6 +52,16 @@ class ModelTask:
     keeps_dropout = True
     # Of the usual learning rate; and the metric that picks the best step, with its direction.
     _rate_factor, _monitor = 1.0, ("val/loss", "min")
+
+    def __new__(cls, *args: Any, **keys: Any) -> Self:
+        made = super().__new__(cls)
+        # For fit(), which tells one experiment from another by them.
+        setattr(
+            made,
+            ARGUMENTS,
+            dict(zip(islice(inspect.signature(cls.__init__).parameters, 1, None), args, strict=False)) | keys,
+        )
+        return made
 
     def __init__(
         self,
