@@ -176,6 +176,7 @@ def samples_of(model, path, **keys):
         },
         lambda p, c, r: {"prompt": turns(p), "chosen": c, "rejected": r},
         lambda p, c, r: {"prompt": p, "chosen": turns(p, c)[1:], "rejected": turns(p, r)[1:]},
+        lambda p, c, r: {"system": "", "prompt": p, "chosen": c, "rejected": r},
         lambda p, c, r: {"system": "", "question": p, "chosen": c, "rejected": r},
         lambda p, c, r: {
             "conversations": [{"from": "human", "value": p}],
@@ -214,6 +215,8 @@ def test_a_table_gives_the_same_samples(model, tmp_path, layout):
         ),
         ({"chosen": turns("a", "b"), "rejected": turns("c", "d")}, {}, "has no prompt"),
         ({"prompt": "a" * 30, "chosen": "b", "rejected": "c"}, {"context": 20}, "no room for an answer"),
+        (LAYOUTS["implicit_texts"][0] | {"system": "Be brief."}, {}, "cannot be a conversation"),
+        (LAYOUTS["implicit_texts"][0], {"chat_template": __file__}, "cannot be a conversation"),
         (LAYOUTS["texts"][0], {"pack": True}, "cannot be packed"),
         (LAYOUTS["texts"][0], {"field": "a"}, "task.field has no effect"),
         (LAYOUTS["texts"][0], {"loss": "sigmod"}, "Did you mean 'sigmoid'"),

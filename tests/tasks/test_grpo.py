@@ -277,6 +277,16 @@ def test_the_recipes_reward_goes_by_the_last_number():
     ]
 
 
+def test_a_system_field_and_an_instructions_input_are_part_of_the_prompt(model, tmp_path):
+    records = [{"system": each, "instruction": "Translate", "input": "chat"} for each in ("Be brief.", "")]
+    task, samples = made(model, tmp_path, records=records, field="instruction")
+    assert [each.prompt for each in samples] == [
+        [{"role": "system", "content": "Be brief."}, *turns("Translate\n\nchat")],
+        turns("Translate\n\nchat"),
+    ]
+    assert "Be brief." in task.tokenizer.decode(samples[0].tokens)
+
+
 def test_columns_stay_with_their_prompts_when_some_are_left_out(model, tmp_path):
     records = [
         {"prompt": "a", "x": [1, {"y": 2}]},

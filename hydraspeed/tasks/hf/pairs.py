@@ -28,6 +28,7 @@ class Pair(NamedTuple):
     prompt: Prompt
     # The chosen and the rejected one. None if the record is marked as not to be learnt.
     answers: list[Content] | None
+    is_implicit_text: bool
 
 
 @dataclass(frozen=True)
@@ -58,14 +59,18 @@ class _PairLayout(RecordLayout):
         answers = [self._answer(keys) for keys in (fields.CHOSEN, fields.REJECTED)]
         tools, options = list_of(own.take(fields.TOOLS) or [], "tools"), own.take(["chat_template_kwargs"])
         begins_a_chat = any(isinstance(each, list) and each[0]["role"] != "assistant" for each in answers)
-        question = None if begins_a_chat else own.find(("prompt", *fields.TURNS, *fields.QUESTION))
-        is_plain = all(isinstance(each, str) for each in answers)
+        are_texts = all(isinstance(each, str) for each in answers)
+        question = own.find(("prompt", *fields.TURNS, *fields.QUESTION), or_blank=are_texts)
+        question = None if begins_a_chat or own.left.get(question) is None else question
+        # By the columns and not by their values, so that a table's rows are all of one kind.
+        framing = {own.find([key], or_blank=True) for key in (*fields.SYSTEM, *fields.CONTEXT[:1])}
+        is_plain = are_texts and not framing - {None, question}
         if question is None:
             prompt, answers = _taken_apart(
-                answers if is_plain else [as_messages(each, "assistant") for each in answers]
+                answers if are_texts else [as_messages(each, "assistant") for each in answers]
             )
         elif holds_messages(own.left[question]):
-            prompt = self._turn(question, "user")
+            prompt, is_plain = self._turn(question, "user"), False
         else:
             self._parts = [self._text(question)]
             while name := own.find(fields.CONTEXT):
@@ -77,12 +82,16 @@ class _PairLayout(RecordLayout):
             [*messages, *(turn for each in answers[::-1] for turn in as_messages(each, "assistant"))]
         )
         is_plain &= len(messages) == 1 and not (tools or options)
+        is_implicit_text = are_texts and question is None
+        if is_implicit_text and not is_plain:
+            raise _no_turns("the fields beside them")
         if not is_plain and not prompt:
             raise BadRecord(" has no prompt, and its two answers do not begin with the same message.")
         content = prompt if is_plain else messages
         return Pair(
             Prompt(content, tools or None, template_options(options)),
             answers if own.is_learnt("the record") else None,
+            is_implicit_text,
         )
 
     def _answer(self, keys: tuple[str, ...]) -> Content:
@@ -93,6 +102,14 @@ class _PairLayout(RecordLayout):
         if isinstance(value := own.left[name], Mapping):
             own.left[name] = [value if value.keys() & fields.ROLE else {"role": "assistant", **value}]
         return self._turn(name, "assistant") if holds_messages(own.left[name]) else self._text(name)
+
+
+def _no_turns(cause: str) -> BadRecord:
+    """Their common start may end in the middle of a word."""
+    return BadRecord(
+        f" has two whole texts and no prompt, so it cannot be a conversation, as {cause} would have it. Give the "
+        "prompt a field of its own."
+    )
 
 
 def _taken_apart(answers: list[Any]) -> tuple[Content, list[Content]]:
@@ -106,6 +123,8 @@ def _taken_apart(answers: list[Any]) -> tuple[Content, list[Content]]:
 
 class _PairFormat(AnswerFormat):
     def encode(self, pair: Pair, context: int) -> Encoded:
+        if pair.is_implicit_text and self._templates_texts:
+            raise _no_turns("task.chat_template")
         wholes = self.samples(pair.prompt, pair.answers, context) if pair.answers else []
         cut = [each[:context] for each in wholes]
         if not cut or not all(len(each) and each[-1] >= 0 for each in cut):

@@ -78,8 +78,15 @@ class PromptReader(RecordReader):
         columns = {str(key): each for key, each in own.left.items()}
         tools = list_of(own.take(fields.TOOLS[:1]) or [], "tools") or None
         options = template_options(own.take(["chat_template_kwargs"]))
-        if tools or options:
+        is_instruction = isinstance(content, str) and fields.key_of(name) == "instruction"
+        if is_instruction and (given := own.take(fields.CONTEXT[:1])):
+            content = f"{content}\n\n{spelt(given)}"
+        # By the column and not by its value, so that a table's rows are all of one kind.
+        system = own.find(fields.SYSTEM, or_blank=True)
+        if tools or options or is_instruction or system is not None:
             content = as_messages(content, "user")
+            if not is_blank(own.left.get(system)) and all(each["role"] != "system" for each in content):
+                content = [{"role": "system", "content": text_of(own.left[system], f"'{system}'")}, *content]
         return Record(Question(Prompt(content, tools, options), columns), True, {})
 
     def format(self, pretrained: Pretrained, template: str | None) -> "_PromptFormat":
