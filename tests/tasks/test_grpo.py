@@ -217,6 +217,7 @@ def test_a_reward_gets_only_what_it_names_and_may_be_a_coroutine(model, tmp_path
     ("reward", "message"),
     [
         (lambda completions: 1 / 0, "raised ZeroDivisionError: division by zero at .*test_grpo.py"),
+        (lambda completions: (1 / 0 for _ in completions), "raised ZeroDivisionError"),
         (lambda completions: [1.0], "returned 1 rewards for 3 answers"),
         (lambda completions: 1.0, "not a list"),
         (lambda completions: ["good"] * 3, "'good' for an answer"),
@@ -285,6 +286,18 @@ def test_a_system_field_and_an_instructions_input_are_part_of_the_prompt(model, 
         turns("Translate\n\nchat"),
     ]
     assert "Be brief." in task.tokenizer.decode(samples[0].tokens)
+
+
+@torch.no_grad()
+def test_a_coroutine_draws_the_same_beside_any_others_and_inside_a_running_loop(model, tmp_path):
+    async def at_random(completions):
+        return np.random.rand(len(completions))
+
+    async def last_rewards(count):
+        return task.rollout(task.build_model().eval(), samples[-count:], Run())[-1].rewards.tolist()
+
+    task, samples = made(model, tmp_path, at_random)
+    assert asyncio.run(last_rewards(1)) == asyncio.run(last_rewards(3))
 
 
 def test_columns_stay_with_their_prompts_when_some_are_left_out(model, tmp_path):

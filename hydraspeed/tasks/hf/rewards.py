@@ -9,6 +9,7 @@ import random
 import traceback
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -69,7 +70,9 @@ class Rewards:
         calls = [(name, group) for group in groups for name in self._functions]
         results = [self._call(name, group, run) for name, group in calls]
         if any(map(inspect.isawaitable, results)):
-            results = self._loop.run(_awaited(results, calls))
+            # On a thread, since a notebook's has a loop running already.
+            with ThreadPoolExecutor(1) as thread:
+                results = thread.submit(self._loop.run, _awaited(results, calls, run)).result()
         numbers = [_checked(each, *call) for each, call in zip(results, calls, strict=True)]
         return np.array(numbers).reshape(len(groups), len(self._functions), -1).transpose(0, 2, 1)
 
@@ -102,13 +105,10 @@ class Rewards:
         arguments = {key: spelt[key_of(key)] for key in parameters if key_of(key) in spelt} | arguments
         if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             arguments = {key: each for key, each in arguments.items() if key in parameters}
-        # So that one which draws random numbers gives the same on any rank.
-        seed = zlib.crc32(repr((run.seed, run.step, asked.tokens, name)).encode())
-        for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            set_seed(seed)
         notices().beat()
-        with _naming(name, group):
-            return function(**arguments)
+        with _calling(name, group, run):
+            result = function(**arguments)
+            return list(result) if isinstance(result, Iterator) else result
 
 
 def _imported(name: Any) -> Callable[..., Any]:
@@ -124,16 +124,20 @@ def _imported(name: Any) -> Callable[..., Any]:
     return found
 
 
-async def _awaited(results: list[Any], calls: list[tuple[str, Answered]]) -> list[Any]:
+async def _awaited(results: list[Any], calls: list[tuple[str, Answered]], run: Run) -> list[Any]:
     async def one(result: Any, call: tuple[str, Answered]) -> Any:
-        with _naming(*call):
+        with _calling(*call, run):
             return await result if inspect.isawaitable(result) else result
 
     return await asyncio.gather(*map(one, results, calls))
 
 
 @contextmanager
-def _naming(name: str, group: Answered) -> Iterator[None]:
+def _calling(name: str, group: Answered, run: Run) -> Iterator[None]:
+    # So that a reward which draws random numbers gives the same on any rank.
+    seed = zlib.crc32(repr((run.seed, run.step, group.asked.tokens, name)).encode())
+    for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+        set_seed(seed)
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -145,7 +149,6 @@ def _naming(name: str, group: Answered) -> Iterator[None]:
 
 def _checked(result: Any, name: str, group: Answered) -> list[float]:
     values = result.tolist() if hasattr(result, "tolist") else result
-    values = list(values) if isinstance(values, Iterator) else values
     if not isinstance(values, list | tuple):
         raise _fault(name, group, f"returned {result!r:.60}, not a list with a number for each answer")
     if len(values) != len(group.texts):
