@@ -182,7 +182,11 @@ class Trial:
         rolled_out = None
         if workload.task.has("rollout"):
             read = workload.training[training_requests(self._order, plan, self._world.rank, 1)]
-            rolled_out = workload.batches_after_rollout(self._prepare.rolled_out(read), plan.size)
+            if not (made := self._prepare.rolled_out(read)):
+                raise ConfigError(
+                    "task: rollout() leaves the first step no sample, so there is no pass to measure."
+                )
+            rolled_out = workload.batches_after_rollout(made, plan.size)
         for finding in SplitCheck(
             workload, engine, plan, self._rank.heartbeat.beat, rolled_out
         ).of_training():

@@ -1,6 +1,7 @@
 """Scores a model on held-out sets: the training formula over each whole set, each sample once."""
 
 import copy
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -119,14 +120,18 @@ class Evaluation:
 
     def _means(self, totals: Totals, with_metrics: bool = True) -> dict[str, float]:
         task, divisors = self._workload.task, totals.divisors
-        if with_metrics and task.has("summarize_metrics"):
+        if with_metrics and totals.samples and task.has("summarize_metrics"):
             metrics = task.summarize_metrics({name: total.clone() for name, total in totals.metrics.items()})
         else:
             metrics = divisors.means(totals.metrics.numbers())
         losses = divisors.means(totals.losses.numbers())
         return (
             metrics
-            | {"loss": weighted_total(losses, self._settings.backward.loss_weights)}
+            | {
+                "loss": weighted_total(losses, self._settings.backward.loss_weights)
+                if totals.samples
+                else math.nan
+            }
             | {f"loss/{name}": mean for name, mean in losses.items()}
         )
 
@@ -143,6 +148,8 @@ class Evaluation:
         for number, read in enumerate(batches.load(requests, workers, engine.device)):
             with task.run._unlogged():
                 step = self._prepare(read, batches)
+            if not step:
+                continue
             with self._norms.step(step):
                 if gathers_rows:
                     own_seed = derive_seed(seed, "coupled validation", number)

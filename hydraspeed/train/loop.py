@@ -260,7 +260,7 @@ class Training:
         # It may take its time.
         with self._rank.heartbeat.aside(f"in rollout() of step {self._run.step}"):
             micro_batches = self._prepare.rolled_out(micro_batches)
-            if self._preflight.awaits_a_rollout:
+            if self._preflight.awaits_a_rollout and micro_batches:
                 self._preflight.run_after_rollout(self._evaluation, micro_batches)
         return micro_batches
 

@@ -40,7 +40,9 @@ def predictions(
             requests = validation_requests(samples, plan, world.rank, chunk)
             for read in batches.load(requests, settings.data.workers, engine.device):
                 beat()
-                [micro_batch] = prepare(read, batches)
+                if not (prepared := prepare(read, batches)):
+                    continue
+                [micro_batch] = prepared
                 batch = to_device(micro_batch.batch, engine.device)
                 seed_group(settings.seed, micro_batch.group, engine.device)
                 with norms.step([micro_batch]):

@@ -38,7 +38,7 @@ class Preparation:
             return rolled_out(self.task, self._engine, micro_batches, self._is_rehearsal)
 
     def with_reference(self, micro_batches: list[MicroBatch], source: Batches) -> list[MicroBatch]:
-        if self._reference is None:
+        if self._reference is None or not micro_batches:
             return micro_batches
         return self._reference.added_to(micro_batches, None if self._is_rehearsal else source)
 

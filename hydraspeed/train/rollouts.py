@@ -12,7 +12,7 @@ from hydraspeed.data.randomness import seed_everything
 from hydraspeed.data.transfer import on_host
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.implicit.fsdp import WatchedFSDP
-from hydraspeed.errors import ConfigError, TrainingError
+from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.protocol import Task
 from hydraspeed.train.modes import evaluating
 
@@ -20,7 +20,7 @@ from hydraspeed.train.modes import evaluating
 def rolled_out(
     task: Task, engine: Engine, micro_batches: Sequence[MicroBatch], is_rehearsal: bool
 ) -> list[MicroBatch]:
-    """As many as before, since stage 3 needs the same passes on all ranks."""
+    """As many as before, since stage 3 needs the same passes on all ranks. None, if no rank has a sample left."""
     world, given = engine.world, [sample for each in micro_batches if each.samples for sample in each.read]
     seed_everything(derive_seed(task.run.seed, "rollout", task.run.step, world.rank), engine.device)
 
@@ -43,7 +43,7 @@ def rolled_out(
     if any(world.max([not made])):
         spare = next(filter(None, [spare, *world.all_gather_object(on_host(spare))]), [])
     if not spare:
-        raise TrainingError(f"task: rollout() returned no sample on any rank, in step {task.run.step}.")
+        return []
     results, rest = [], iter(made)
     for before, size in zip(micro_batches, sizes, strict=True):
         batch = task.collate(read := list(islice(rest, size)) or spare)

@@ -1,5 +1,6 @@
 """One optimizer update, from a rank's micro-batches. Training and the tuner's trials both run this."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -88,7 +89,7 @@ class Stepper:
         per_loss = PerLossGradients(self._engine) if needs_each else None
         try:
             with self._norms.step(micro_batches):
-                if self._gathers_rows:
+                if self._gathers_rows and micro_batches:
                     self._coupled_passes(micro_batches, result, per_loss, before_pass, compare=logged)
                 else:
                     self._passes(micro_batches, result, per_loss, before_pass)
@@ -119,14 +120,14 @@ class Stepper:
     def metrics(self, result: StepResult) -> dict[str, Any]:
         """The last step's losses and update, under their names in metrics.jsonl. Every rank calls this."""
         sums, _ = self._losses.all_reduce({name: total.item() for name, total in result.sums.items()})
-        if not self._checked_names:
+        if not self._checked_names and result.counts.samples:
             require_known_names(result.counts, self._settings.loss_weights, sums, self._task.has("metrics"))
             self._checked_names = True
         engine, means = self._engine, result.counts.means(sums)
         assert engine.optimizer is not None
         losses = {f"train/loss/{name}": mean for name, mean in means.items()}
         return {
-            "train/loss": weighted_total(means, self._weights),
+            "train/loss": weighted_total(means, self._weights) if result.counts.samples else math.nan,
             **losses,
             **result.gradient_metrics,
             "train/grad_norm": engine.grad_norm,

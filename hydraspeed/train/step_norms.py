@@ -65,7 +65,11 @@ class _WholeStep(Norms):
 
     @contextmanager
     def step(self, micro_batches: Sequence[MicroBatch]) -> Iterator[None]:
-        self._passes, self._is_dummy, self._mismatches = len(micro_batches), not micro_batches[0].samples, []
+        self._passes, self._is_dummy, self._mismatches = (
+            len(micro_batches),
+            not any(each.samples for each in micro_batches[:1]),
+            [],
+        )
         with handled_by(self._handle if self._passes > 1 or self.has_collectives else None):
             yield
         if self.has_collectives and (self._mismatches or any(map(takes_batch_statistics, self._layers))):

@@ -77,6 +77,8 @@ class Comparison:
                 if engine.steps == _MOST_ATTEMPTS:
                     raise TrainingError(
                         f"The gradient was not finite in {engine.skipped_steps} steps, so there is none to compare."
+                        if engine.skipped_steps
+                        else f"task: rollout() has left too few of {engine.steps} steps a sample."
                     )
                 changes = switches.changes()
                 if reference is not None:
@@ -113,7 +115,7 @@ class Comparison:
         seed_step(self._settings.seed, step, self._world.rank, engine.device)
         updated = stepper.run(own, before_update=lambda: gradients.update(_gradients(engine))).updated
         after, finding = _weights(engine), None
-        if reference is not None and updated:
+        if reference is not None and updated and own:
             reference.task.run = run
             reference.load(before, buffers)
             finding = self._check_gradients(reference, gradients, step, engine.uses_tf32)

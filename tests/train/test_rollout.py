@@ -37,6 +37,7 @@ class SelfTraining:
             for _ in range(1 + number):  # Each rank makes its own number of passes.
                 target = model(target).tanh()
             count = {"one": 1, "several": number % 3, "one_in_all": number == 0}[self.copies]
+            count *= self.fault != "idles" or run.step == 2
             made += [{"inputs": inputs, "target": target + run.step + each} for each in range(count)]
         if self.fault == "normalises":
             mean = sum(each["target"] for each in made) / len(made)
@@ -102,6 +103,16 @@ def test_a_rollout_gives_the_oracles_weights(ranks, tmp_path, copies, split):
     torch.testing.assert_close(weights(tmp_path), expected)
     assert metrics(tmp_path)[-1]["val/loss"] == pytest.approx(loss, rel=1e-5)
     assert [line["number"] for line in metrics(tmp_path)] == [2.5] * 3
+
+
+@pytest.mark.parametrize("stage", [3, *in_full(0, 2)])
+def test_a_step_or_a_validation_that_is_left_no_sample_changes_nothing(ranks, tmp_path, stage):
+    for steps in (2, 3):
+        keys = f"zero.stage={stage}", f"trainer.steps={steps}"
+        on(ranks(2), "train", *words(SelfTraining, tmp_path / str(steps), *keys, fault="idles")).ok()
+    torch.testing.assert_close(weights(tmp_path / "2"), weights(tmp_path / "3"), rtol=0, atol=0)
+    assert [line["train/loss"] is None for line in metrics(tmp_path / "3")] == [True, False, True]
+    assert metrics(tmp_path / "3")[-1]["val/loss"] is None
 
 
 def test_a_mean_is_refused_before_the_first_update(ranks, tmp_path):
