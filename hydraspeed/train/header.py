@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.schema import Settings
-from hydraspeed.weight_kinds import values_in
 
 if TYPE_CHECKING:
     from hydraspeed.engine.engine import Engine
@@ -12,6 +11,8 @@ if TYPE_CHECKING:
 
 
 def describe(settings: Settings, plan: BatchPlan, workload: "Workload", engine: "Engine") -> list[list[str]]:
+    from hydraspeed.weight_kinds import values_in  # Not at the top: quick commands import no torch.
+
     world, held_out = workload.world, sum(each.length for each in workload.scored.values())
     names = f" ({', '.join(workload.scored)})" if any(workload.scored) else ""
     parameters = sum(map(values_in, engine.model.parameters()))

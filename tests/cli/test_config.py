@@ -22,7 +22,7 @@ def test_every_option_composes_to_valid_settings(option):
     from omegaconf import OmegaConf
 
     assert (
-        settings_from(OmegaConf.create(config(option, "task.path=text")))
+        settings_from(OmegaConf.create(config(option, "task.path=text", "++task.rewards=[]")))
         .task["_target_"]
         .startswith("hydraspeed.tasks.")
     )
@@ -120,5 +120,5 @@ def test_quick_commands_import_no_torch(words):
 
 def test_help_fits_a_screen_or_two_and_lists_the_users_options_too():
     output = here(*TOY, "--help").ok().output
-    assert re.search(r"task +bare, hf_lm, lm, toy, word2vec", output)
+    assert re.search(r"task +bare, dpo, grpo, hf_lm, lm, toy, word2vec", output)
     assert len(output.splitlines()) < 50
