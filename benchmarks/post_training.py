@@ -165,7 +165,7 @@ def hold(side: str, case: str, mbs: int, path: str) -> None:
 
 def main(part: str, path: Path) -> None:
     write_records("grpo" if part == "grpo" else "dpo", path)
-    sizes = os.environ.get("MBS", "2,4,8" if part == "grpo" else "1,2,4").split(",")
+    sizes = os.environ.get("MBS", "1,2,4").split(",")
     for case in os.environ.get("CASES", "lora,full").split(","):
         precision = "bf16" if IS_HALF else "fp32"
         harness.say(
