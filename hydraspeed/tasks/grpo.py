@@ -94,10 +94,9 @@ class GRPO(DataTask):
             if split == "train":
                 fact = f"{', '.join(self._rewards.names)}, of {self._generations} answers to each prompt"
                 fact += f"\nwith the columns {', '.join(prompts.columns)}" * bool(prompts.columns)
-                has_cells = prompts.columns and any(each.kind == "csv" for each in files)
-                notices().facts["Rewards"] = fact + ": a CSV file's are text, also its numbers" * bool(
-                    has_cells
-                )
+                if prompts.columns and any(each.kind == "csv" for each in files):
+                    fact += ": a CSV file's are text, also its numbers"
+                notices().facts["Rewards"] = fact
         return sets.get("", sets)
 
     def rollout(self, model: nn.Module, samples: list[Asked], run: Run) -> list[Group]:
@@ -113,20 +112,12 @@ class GRPO(DataTask):
         parts = self._rewards(answered, run)
         rewards = np.where(np.isnan(parts).all(2), np.nan, np.nansum(parts, 2))
         groups = list(map(_group, prompts, answers, rewards))
-        by_name = (
-            dict(zip(self._rewards.names, parts.transpose(2, 0, 1), strict=True))
-            if parts.shape[2] > 1
-            else {}
-        )
+        by_name = {"reward": rewards}
+        if len(names := self._rewards.names) > 1:
+            by_name |= {f"reward/{name}": parts[..., number] for number, name in enumerate(names)}
         _log(run, groups, by_name)
         # The step's first prompt, on any number of ranks.
-        run.log(
-            {
-                "answers": _table(
-                    answered[0], {"reward": rewards[0]} | {name: each[0] for name, each in by_name.items()}
-                )
-            }
-        )
+        run.log({"answers": _table(answered[0], {name: each[0] for name, each in by_name.items()})})
         return groups
 
     def _rehearse_rollout(self, model: nn.Module, samples: list[Asked]) -> list[Group]:
@@ -201,8 +192,7 @@ def _group(prompt: list[int], answers: list[list[int]], rewards: NDArray[np.floa
 
 def _log(run: Run, groups: list[Group], by_name: dict[str, NDArray[np.float64]]) -> None:
     values = {
-        "train/reward": [each.rewards for each in groups],
-        **{f"train/reward/{name}": each for name, each in by_name.items()},
+        **{f"train/{name}": each for name, each in by_name.items()},
         "train/answer_tokens": [each.lengths for each in groups],
         # Those teach nothing.
         "train/tied_prompts": [not any(advantages_of(each.rewards)) for each in groups],

@@ -20,7 +20,7 @@ from hydraspeed.train.modes import evaluating
 def rolled_out(
     task: Task, engine: Engine, micro_batches: Sequence[MicroBatch], is_rehearsal: bool
 ) -> list[MicroBatch]:
-    """As many as before, since stage 3 needs the same passes on all ranks. None, if no rank has a sample left."""
+    """As many as before, since stage 3 needs the same passes on all ranks. Or none, if no sample is left."""
     world, given = engine.world, [sample for each in micro_batches if each.samples for sample in each.read]
     seed_everything(derive_seed(task.run.seed, "rollout", task.run.step, world.rank), engine.device)
 

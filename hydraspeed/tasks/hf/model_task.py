@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -55,12 +54,9 @@ class ModelTask:
 
     def __new__(cls, *args: Any, **keys: Any) -> Self:
         made = super().__new__(cls)
+        names = list(inspect.signature(cls.__init__).parameters)[1:]
         # For fit(), which tells one experiment from another by them.
-        setattr(
-            made,
-            ARGUMENTS,
-            dict(zip(islice(inspect.signature(cls.__init__).parameters, 1, None), args, strict=False)) | keys,
-        )
+        setattr(made, ARGUMENTS, dict(zip(names, args, strict=False)) | keys)
         return made
 
     def __init__(
@@ -99,7 +95,7 @@ class ModelTask:
 
     # For subclasses.
 
-    @property
+    @cached_property  # So that a subclass may set its own.
     def tokenizer(self) -> Any:
         return self._pretrained.tokenizer
 
