@@ -81,6 +81,7 @@ def test_a_script_under_plain_srun_joins_one_group_across_the_hosts(cluster):
         assert_joined(script.finish().ok().output, 4, per_node=2)
 
 
+@pytest.mark.full
 def test_hybrid_sharding_sends_at_most_a_quarter_between_the_hosts(cluster, record_property):
     srun = [*cluster.on("login"), "srun", "--nodes=2", "--ntasks-per-node=2", sys.executable]
     with Process(Path(__file__).with_name("bytes_between_hosts.py"), program=srun) as script:

@@ -110,6 +110,7 @@ def test_a_model_far_larger_than_this_machine_from_its_config_alone(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_gpus_peak_and_host_memory_are_the_simulated_ones(gpus, tmp_path):
     def measure(*words):
         gc.collect()
