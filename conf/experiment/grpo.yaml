@@ -1,5 +1,5 @@
 # @package _global_
-# Teaches a small chat model to add, with LoRA, from a reward for the right number. It needs no data of yours.
+# Teaches a small chat model to answer sums, with LoRA, from a reward for the right number. It needs no data of yours.
 defaults:
   - override /task: grpo
 
