@@ -26,7 +26,8 @@ _FOR_TESTS = ["pytest", "pytest-timeout", "hypothesis"]
 
 def requirements(with_tests: bool, with_hf: bool) -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    for_hf = [*project["optional-dependencies"]["hf"], "accelerate"]
+    # No part quantizes, and that wheel alone would fill most of the kit.
+    for_hf = [each for each in project["optional-dependencies"]["hf"] if not each.startswith("bitsandbytes")]
     return [*project["dependencies"], *_FOR_TESTS * with_tests, *for_hf * with_hf]
 
 
