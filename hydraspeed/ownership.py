@@ -79,10 +79,6 @@ def _holds_lines_with(key: str, path: Path) -> bool:
     )
 
 
-def _starts_as(start: bytes, path: Path) -> bool:
-    return start.startswith(_start_of(path, len(start)))
-
-
 def _names_a_checkpoint(path: Path) -> bool:
     """DeepSpeed's `latest` passes too, as it is the same pointer. So does one whose checkpoint was deleted."""
     name = _start_of(path, 300).decode(errors="replace")
@@ -119,7 +115,7 @@ _PROOFS: dict[str, Callable[[Path, Path], object]] = {
     ),
     SUMMARY: lambda path, folder: _has_record(folder) and _object_in(path, "status"),
     METRICS: lambda path, folder: _has_record(folder) and _holds_lines_with("step", path),
-    TABLES: lambda path, folder: _has_record(folder) and _starts_as(b'{"step": ', path),
+    TABLES: lambda path, folder: _has_record(folder) and _holds_lines_with("step", path),
     TRIALS: lambda path, folder: _has_record(folder) and _holds_lines_with("mbs", path),
     OVERLAY: lambda path, folder: _has_record(folder) and _start_of(path).startswith(OVERLAY_HEADER.encode()),
     JOURNAL: lambda path, folder: _has_record(folder),

@@ -132,7 +132,7 @@ class _Strict:
 class _WeightsOnly:
     """In the place of a task that cannot run: a loss that uses each weight, and keeps no activations."""
 
-    represents, pools = False, None
+    represents = False
 
     def __init__(self, model: nn.Module, blocks: list[nn.Module] | None) -> None:
         self._blocks = find_blocks(model) if blocks is None else blocks

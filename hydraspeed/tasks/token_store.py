@@ -98,6 +98,15 @@ def made_once(
     return Store(folder, folder)
 
 
+def derived(store: Store, name: str, blocks: Callable[[Facts], Iterator[Block]], key: str) -> Store:
+    """An entry beside that one, which goes with it. `key` is the setting to name if it cannot be written."""
+    folder = store.home.with_name(f"{store.home.name}-{name}")
+    try:
+        return made_once(folder, blocks)
+    except OSError as error:
+        raise ConfigError(f"{key}: the cache {folder} cannot be written: {error.strerror}.") from None
+
+
 def _whole_part(folder: Path) -> Facts:
     """No facts if there are none, or if the files do not bear them out."""
     with suppress(OSError, ConfigError, LookupError, TypeError):

@@ -61,7 +61,7 @@ class Corpus:
     ) -> None:
         self._files, self._pretrained, self._reader, self._template = files, pretrained, reader, template
         self._key = files[0].key
-        limit = getattr(pretrained.config, "max_position_embeddings", None) or sys.maxsize
+        limit = pretrained.max_positions
         if context and context > limit:
             raise ConfigError(
                 f"task.context={context} is more than the {limit} tokens that {pretrained.name} takes."

@@ -112,7 +112,7 @@ class DataTask(ModelTask):
         # A conversation up to its first answer, or the start of a text.
         prompt = int((first < 0).cumprod(dim=0).sum())
         tokens = token_ids(first[: prompt or 8]).tolist()
-        context = min(256, getattr(self._pretrained.config, "max_position_embeddings", None) or 256)
+        context = min(256, self._pretrained.max_positions)
         # A model may have spare rows, which stand for no text.
         known = len(tokenizer)
         # Not generate(), which stops early: with sharded weights, all ranks must make the same calls.

@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.hf.chat import token_ids
 from hydraspeed.tasks.hf.samples import Samples
 from hydraspeed.tasks.notices import notices
-from hydraspeed.tasks.token_store import Block, Facts, Store, made_once
+from hydraspeed.tasks.token_store import Block, Facts, Store, derived
 
 Hashes = NDArray[np.uint64]
 _TOKENS_AT_ONCE, _HASHES_AT_ONCE = 1 << 18, 1 << 20
@@ -23,11 +22,7 @@ class Hashed:
 
     def __init__(self, samples: Samples) -> None:
         self.samples = samples
-        folder = samples.store.home.with_name(f"{samples.store.home.name}-hashes")
-        try:
-            self._hashes = made_once(folder, self._blocks)
-        except OSError as error:
-            raise ConfigError(f"task.path: the cache {folder} cannot be written: {error.strerror}.") from None
+        self._hashes = derived(samples.store, "hashes", self._blocks, "task.path")
 
     def _blocks(self, facts: Facts) -> Iterator[Block]:
         store = self.samples.store

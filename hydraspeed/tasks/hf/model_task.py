@@ -1,7 +1,6 @@
 """What every task on a Hugging Face causal model does: loading it, LoRA, and the export."""
 
 import inspect
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -151,7 +150,7 @@ class ModelTask:
 
     @property
     def _limit(self) -> int:
-        return getattr(self._pretrained.config, "max_position_embeddings", None) or sys.maxsize
+        return self._pretrained.max_positions
 
     @cached_property
     def _end_tokens(self) -> set[int]:

@@ -31,7 +31,7 @@ def assumed_sets(
     model: Pretrained, context: int | None, pack: bool, make: Callable[[int], Any]
 ) -> dict[str, FullSamples] | None:
     """By split. None if the real data is to be read."""
-    longest = min(_CONTEXT, getattr(model.config, "max_position_embeddings", None) or _CONTEXT)
+    longest = min(_CONTEXT, model.max_positions)
     # Packed rows are full in any case, and their corpus may take hours to tokenise.
     reason = "task.pack fills them" if pack and context else _why_no_tokenizer(model)
     if reason is None:

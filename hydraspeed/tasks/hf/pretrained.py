@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -64,6 +65,10 @@ class Pretrained:
         if looks_ahead or kind not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ConfigError(f"task.model: {self.name} is a {config.model_type} model, which is not causal.")
         return config.get_text_config()
+
+    @property
+    def max_positions(self) -> int:
+        return getattr(self.config, "max_position_embeddings", None) or sys.maxsize
 
     @cached_property
     def tokenizer(self) -> Any:

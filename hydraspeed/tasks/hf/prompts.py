@@ -29,7 +29,7 @@ from hydraspeed.tasks.hf.records import Record, holds_messages
 from hydraspeed.tasks.hf.samples import Samples
 from hydraspeed.tasks.hf.sources import DataFile
 from hydraspeed.tasks.notices import notices
-from hydraspeed.tasks.token_store import Block, Facts, Store, made_once
+from hydraspeed.tasks.token_store import Block, Facts, Store, derived
 
 SUMS = Path(__file__).with_name("sums.jsonl")
 _RECORDS_AT_ONCE = 256
@@ -154,13 +154,7 @@ def with_records(
                 {"columns": list(columns), "longest": longest},
             )
 
-    folder = store.home.with_name(f"{store.home.name}-records")
-    try:
-        records = made_once(folder, blocks)
-    except OSError as error:
-        raise ConfigError(
-            f"{files[0].key}: the cache {folder} cannot be written: {error.strerror}."
-        ) from None
+    records = derived(store, "records", blocks, files[0].key)
     if len(records) != len(store):
-        raise ConfigError(f"{files[0].key}: a file changed while it was being read. Delete {folder}.")
+        raise ConfigError(f"{files[0].key}: a file changed while it was being read. Delete {records.home}.")
     return Prompts(samples, records)
