@@ -16,8 +16,8 @@ from hydraspeed.data.transfer import to_device
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.state import broadcast_buffers
 from hydraspeed.errors import ConfigError
+from hydraspeed.tasks.modes import evaluating
 from hydraspeed.train.coupled import CoupledPasses
-from hydraspeed.train.modes import evaluating
 from hydraspeed.train.preparation import Preparation
 from hydraspeed.train.step_norms import Norms, norms_for
 from hydraspeed.train.sums import require_sums_for, weighted_total

@@ -13,6 +13,7 @@ from hydraspeed.data.randomness import seed_everything, seed_step
 from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.rank import Rank
+from hydraspeed.tasks.modes import evaluating
 from hydraspeed.tasks.run import Run, is_table
 from hydraspeed.tracking.profile import tracing
 from hydraspeed.tracking.wandb_run import FINISH_TIMEOUT_S
@@ -22,7 +23,6 @@ from hydraspeed.train.evaluate import Evaluation
 from hydraspeed.train.header import describe
 from hydraspeed.train.log import RunLog, open_log
 from hydraspeed.train.meter import Meter
-from hydraspeed.train.modes import evaluating
 from hydraspeed.train.monitor import Monitor, key_that_needs_validation
 from hydraspeed.train.preflight import NeedsItsGroups, Preflight
 from hydraspeed.train.preparation import Preparation

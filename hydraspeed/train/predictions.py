@@ -14,7 +14,7 @@ from hydraspeed.data.transfer import to_device
 from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import to_json
-from hydraspeed.train.modes import evaluating
+from hydraspeed.tasks.modes import evaluating
 from hydraspeed.train.preparation import Preparation
 from hydraspeed.train.step_norms import Norms, norms_for
 from hydraspeed.train.workload import Workload

@@ -23,9 +23,9 @@ from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.parameters import Entry
 from hydraspeed.errors import ConfigError
 from hydraspeed.stored import REFERENCE, REFERENCE_MARK
+from hydraspeed.tasks.modes import evaluating
 from hydraspeed.tasks.protocol import Referenced, Task
 from hydraspeed.tasks.tensor_files import LazyTensor, read_safetensors, write_safetensors
-from hydraspeed.train.modes import evaluating
 from hydraspeed.train.rebuilt import fingerprint
 
 

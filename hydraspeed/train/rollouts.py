@@ -13,8 +13,8 @@ from hydraspeed.data.transfer import on_host
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.implicit.fsdp import WatchedFSDP
 from hydraspeed.errors import ConfigError
+from hydraspeed.tasks.modes import evaluating
 from hydraspeed.tasks.protocol import Task
-from hydraspeed.train.modes import evaluating
 
 
 def rolled_out(

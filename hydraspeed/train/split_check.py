@@ -12,8 +12,8 @@ from torch import Tensor
 from hydraspeed.config.batch import BatchPlan
 from hydraspeed.data.batches import Batches
 from hydraspeed.engine.engine import Engine
+from hydraspeed.tasks.modes import evaluating
 from hydraspeed.train.additivity import PADDED_NORM, ROWS, Comparison
-from hydraspeed.train.modes import evaluating
 from hydraspeed.train.probes import ROUNDS, Probe, Prober, Work
 from hydraspeed.train.split_rules import Finding, Kind
 from hydraspeed.train.workload import Workload

@@ -15,9 +15,9 @@ from hydraspeed.data.transfer import to_device
 from hydraspeed.engine.model.placement import promote
 from hydraspeed.engine.optim.kernels import fit_gradients
 from hydraspeed.engine.parameters import ParameterTable
+from hydraspeed.tasks.modes import evaluating
 from hydraspeed.tasks.protocol import Referenced
 from hydraspeed.train import conflict
-from hydraspeed.train.modes import evaluating
 from hydraspeed.train.sums import Counts, local_counts
 from hydraspeed.train.workload import Workload
 
