@@ -20,6 +20,7 @@ from hydraspeed.tasks.hf.ragged import NoKernelError
 from hydraspeed.tasks.hf.router import Routing, require_known_loss, top_k_of
 from hydraspeed.tasks.hf.varlen_attention import NAME, Row, attending
 from hydraspeed.tasks.lm import PADDING
+from hydraspeed.tasks.modes import evaluating
 from hydraspeed.tasks.notices import notices
 from hydraspeed.tasks.pooling import current_pool
 
@@ -211,26 +212,20 @@ def remove_dropout(model: Any) -> None:
                 setattr(part, name, 0.0)
 
 
-@torch.no_grad()
 def _find_shortcuts(
     model: Any, device: torch.device, balances_experts: bool, are_close: Comparison
 ) -> Shortcuts:
     # cuDNN's attention makes a plan for each new shape, in up to half a second, and nearly every pass has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
     vocabulary = model.config.get_text_config().vocab_size
     tokens = torch.randint(vocabulary, (3, 4), generator=torch.Generator().manual_seed(0)).to(device)
-    try:
+    with evaluating(model):
         if balances_experts:
             require_known_loss(model, tokens)
         return Shortcuts(
             slim_head=_head_is_plain(model, tokens[:1], are_close),
             joins=_keeps_samples_apart(model, tokens, are_close),
         )
-    finally:
-        for module, mode in modes:
-            module.training = mode
 
 
 def _head_is_plain(model: Any, tokens: Tensor, are_close: Comparison) -> bool:
