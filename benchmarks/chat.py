@@ -36,6 +36,17 @@ PEERS = {
     "full": [("Trainer", 1, 1.5), ("Trainer", 2, 1.5), ("Trainer", 4, 1.6), ("SFTTrainer", 1, None)],
     "lora": [("Trainer", 1, 1.3), ("Trainer", 2, 1.3), ("SFTTrainer", 1, None)],
 }
+PEER_ARGUMENTS = {
+    "lr_scheduler_type": "constant",
+    "optim": "adamw_torch_fused",
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "use_cpu": not torch.cuda.is_available(),
+    "ddp_find_unused_parameters": False,
+    "gradient_checkpointing": False,
+}
 
 
 def labelled(tokenizer: Any, messages: list[dict[str, str]]) -> dict[str, list[int]]:
@@ -67,21 +78,13 @@ def peer_for(name: str, case: str, mbs: int, ours: Steps, callback: Any, scratch
     chats = [json.loads(line)["messages"] for line in CHATS.read_text(encoding="utf-8").splitlines()]
     samples = [labelled(tokenizer, chats[ours.order[position].number]) for position in range(BATCH * STEPS)]
     arguments = {
+        **PEER_ARGUMENTS,
         "output_dir": scratch,
         "per_device_train_batch_size": mbs,
         "gradient_accumulation_steps": BATCH // mbs // ours.world.size,
         "train_sampling_strategy": "sequential",
         "max_steps": STEPS,
         "learning_rate": RATES[case],
-        "lr_scheduler_type": "constant",
-        "optim": "adamw_torch_fused",
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-        "use_cpu": not torch.cuda.is_available(),
-        "ddp_find_unused_parameters": False,
-        "gradient_checkpointing": False,
         "bf16": False,
     }
     common = {"train_dataset": datasets.Dataset.from_list(samples), "callbacks": [callback]}

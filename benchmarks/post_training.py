@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from benchmarks import harness
-from benchmarks.chat import MODEL
+from benchmarks.chat import MODEL, PEER_ARGUMENTS
 from benchmarks.steps import Steps
 from hydraspeed.data.order import Order
 from hydraspeed.tracking.memory import peak_mb
@@ -85,21 +85,13 @@ def peer_for(task: str, case: str, mbs: int, path: str, scratch: str, **more: An
     dtype = torch.bfloat16 if IS_HALF and case == "lora" else torch.float32
     samples = BATCH[task] * (ANSWERS if task == "grpo" else 1)
     arguments = {
+        **PEER_ARGUMENTS,
         "output_dir": scratch,
         "model_init_kwargs": {"dtype": dtype},
         "per_device_train_batch_size": mbs,
         "gradient_accumulation_steps": samples // mbs // torch.distributed.get_world_size(),
         "max_steps": STEPS[task],
         "learning_rate": 1e-6,
-        "lr_scheduler_type": "constant",
-        "optim": "adamw_torch_fused",
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-        "use_cpu": not torch.cuda.is_available(),
-        "ddp_find_unused_parameters": False,
-        "gradient_checkpointing": False,
         "bf16": IS_HALF,
     } | more
     common: dict[str, Any] = {"train_dataset": datasets.load_from_disk(folder)}
