@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import zlib
 from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
 from pathlib import Path, PurePath
@@ -70,7 +71,8 @@ class GivenTask:
         plain = {name: _plain(value) for name, value in arguments.items() if not name.startswith("_")}
         plain = {name: value for name, value in plain.items() if value is not ...}
         if (given := getattr(self.original, ARGUMENTS, None)) is not None:
-            plain[ARGUMENTS] = json.dumps(given, sort_keys=True, default=_name_of)
+            # Only a checksum: one of them may be a secret, which nothing would find inside this text.
+            plain[ARGUMENTS] = zlib.crc32(json.dumps(given, sort_keys=True, default=_name_of).encode())
         return {"_target_": f"{kind.__module__}.{kind.__qualname__}", MARK: True, **plain}
 
 

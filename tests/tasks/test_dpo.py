@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import hydraspeed
 from hydraspeed import hf
+from hydraspeed.config.given_task import GivenTask
 from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.dpo import DPO
 from hydraspeed.tasks.hf import pairs
@@ -322,3 +323,20 @@ def test_fit_tells_task_objects_apart_by_their_arguments(ranks, model, tmp_path)
 
     ranks(1).run(work)
     assert len(metrics(tmp_path / "run")) == 2
+
+
+def test_a_task_objects_arguments_are_not_stored_as_text(model):
+    class Judged(DPO):
+        def __init__(self, password, **keys):
+            super().__init__(**keys)
+
+    assert "hunter2" not in str(GivenTask(None, Judged("hunter2", model=str(model))).node())
+
+
+def test_the_rules_for_conversations_hold_for_pairs(model, tmp_path):
+    long = write_lines(tmp_path / "long.jsonl", [{"prompt": "a", "chosen": "b" * 300, "rejected": "c"}])
+    with pytest.raises(ConfigError, match=r"1 of the 1 pairs .* would be cut"):
+        samples_of(model, long)
+    path, held_out = (write_lines(tmp_path / f"{n}.jsonl", LAYOUTS["texts"][:n]) for n in (4, 1))
+    assert samples_of(model, path, val_path=str(held_out)) == samples_of(model, path)[1:]
+    assert "task.path: a value is required" in here("train", "experiment=dpo").output
