@@ -39,7 +39,7 @@ def warm_start(init: InitSettings, workload: Workload, engine: Engine, rank: Ran
     where = str(source.folder)
     if isinstance(source, Checkpoint) and source.values["left_out"]:
         workload.require_same_base(state := TrainerState.of(source))
-        _compare_adapters(state.provenance.get("adapter"), workload.provenance.get("adapter"), rank)
+        _require_same_adapter(state.provenance, workload.provenance)
     if init.load == "weights":
         _load_what_fits(source, engine, rank, workload.omits_frozen_weights)
         rank.events.note(f"Starting from the weights in {where}")
@@ -55,19 +55,17 @@ def warm_start(init: InitSettings, workload: Workload, engine: Engine, rank: Ran
     return TrainerState.of(source)
 
 
-def _compare_adapters(then: dict[str, Any] | None, now: dict[str, Any] | None, rank: Rank) -> None:
-    if not (then and now):
+def _require_same_adapter(then: dict[str, Any], now: dict[str, Any]) -> None:
+    """Of two provenances. Earlier releases noted neither key, and did not quantize."""
+    if not (then.get("base") and now.get("adapter")):
         return
-    if then["alpha"] != now["alpha"]:
-        raise ConfigError(
-            f"init.path: task.lora.alpha is {then['alpha']:g} there and {now['alpha']:g} here, so this run would not "
-            "start from that model. Give the same task.lora, or export that one with --merge and name it as task.model."
-        )
-    if then["quantize"] != now["quantize"]:
-        rank.events.warn(
-            f"init.path: task.quantize is {then['quantize']} there and {now['quantize']} here, so the adapter goes "
-            "onto a base that is rounded otherwise than the one that it was trained on."
-        )
+    for name, key in (("alpha", "task.lora.alpha"), ("quantize", "task.quantize")):
+        there, here = then.get("adapter", now["adapter"] | {"quantize": "null"})[name], now["adapter"][name]
+        if there != here:
+            raise ConfigError(
+                f"init.path: {key} is {there} there and {here} here, so this run would not start from that model. "
+                "Give the same, or export that one with --merge and name it as task.model."
+            )
 
 
 def _load_what_fits(source: WeightSource, engine: Engine, rank: Rank, omits_frozen: bool) -> None:
@@ -82,8 +80,6 @@ def _load_what_fits(source: WeightSource, engine: Engine, rank: Rank, omits_froz
         name
         for name in own
         if own[name] not in loaded
-        # The base, whose quantized layers have other names.
-        and not (omits_frozen and engine.table.get(own[name]) and not own[name].requires_grad)
         and name not in (*misshapen, *source.values["extra"], *source.values["left_out"])
     ]
     extra = [name for name in theirs if name not in own]

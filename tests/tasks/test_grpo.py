@@ -358,7 +358,6 @@ def test_all_of_another_tasks_run_is_taken_but_not_its_rate_and_monitor(ranks, t
     assert "task.lora.alpha is 4 there" in on(ranks(2), "train", *common, "task.lora.alpha=64").output
     output = on(ranks(2), "train", *common, "init.load=all").ok().output
     assert "lr 1e-05" in output and summary(run)["monitor"] == "val/reward"
-    quantized = (
-        on(ranks(2), "train", *common, "task.quantize=nf4", f"output_dir={tmp_path / 'other'}").ok().output
-    )
-    assert "task.quantize is null there" in quantized and "start anew" not in quantized
+    quantized = on(ranks(2), "train", *common, "task.quantize=nf4", f"output_dir={tmp_path / 'other'}")
+    assert quantized.status == 2
+    assert "task.quantize is null there" in quantized.output and "start anew" not in quantized.output
