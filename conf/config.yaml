@@ -8,6 +8,7 @@ defaults:
   - backward: default
   - launch: local
   - autotune: null
+  - search: null
   - experiment: null
   - override hydra/launcher: hydraspeed
   - override hydra/job_logging: none
@@ -62,6 +63,11 @@ autotune:
   max_gradient_error: 0.02  # a wire type with a larger relative error cannot win
   then_train: false  # train with the winner, in output_dir/train
 
+search:
+  method: null  # set by the group; null: a multirun trains every job to its end
+  factor: 3  # at each rung, one in this many settings goes on, to this many times the steps
+  trials: null  # how many settings to draw, where a swept key is an interval
+
 launch:
   kind: local  # set by the group
   ranks_per_node: null  # null: locally every GPU, else 2 CPU ranks; on SLURM launch.gpus_per_node, else 1
@@ -80,8 +86,9 @@ trainer:
   tokens: null  # the run's length in tokens, by the mean sample_cost, in place of trainer.steps; rounded up to a whole step
   log_every: 10  # steps between lines of metrics.jsonl; the first and the last step are always logged
   eval_every: 100  # steps between validations; the last step is always validated; null: only the last
+  eval_first: false  # validate before the first step too, as step 0; that cannot be the best step
   eval_samples: null  # most validation samples to use; null: all; 0: no validation
-  monitor: val/loss  # the metric that picks the best step, and whose last value a sweeper gets
+  monitor: val/loss  # the metric that picks a run's best step and a multirun's winner
   monitor_mode: min  # or max: whether a lower or a higher value is better
   patience: null  # end the run, as done, after this many validations in a row without a new best
   profile: false  # write a torch.profiler trace of three steps to logs/trace-rank-N.json

@@ -130,11 +130,13 @@ _CONFIG_1: Values = {
     "trainer": {
         "epochs": None,
         "tokens": None,
+        "eval_first": False,
         "monitor": "val/loss",
         "monitor_mode": "min",
         "patience": None,
     },
     "checkpoint": {"best": False},
+    "search": {"method": None, "factor": 3, "trials": None},
     "init": {"path": None, "load": "weights"},
     "ema": {"decay": None},
     "wandb": dict.fromkeys(["name", "group", "tags", "notes"]),

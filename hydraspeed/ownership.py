@@ -67,7 +67,7 @@ def _object_in(path: Path, *keys: str) -> dict[str, Any]:
     return values if type(values.get("format")) is int and values.keys() >= set(keys) else {}
 
 
-def _has_record(folder: Path) -> bool:
+def has_record(folder: Path) -> bool:
     return bool(_object_in(folder / RECORD, "kind", "id", "identity"))
 
 
@@ -108,24 +108,24 @@ def _has_a_receipt(path: Path, folder: Path) -> bool:
 
 # By a pattern for a file's name within its folder. Each takes the file and the folder.
 _PROOFS: dict[str, Callable[[Path, Path], object]] = {
-    RECORD: lambda path, folder: _has_record(folder),
+    RECORD: lambda path, folder: has_record(folder),
     CONFIG: lambda path, folder: (
-        _has_record(folder)
+        has_record(folder)
         and len(re.findall(rb"^(?:output_dir|autotune|comm):", _start_of(path), re.MULTILINE)) == 3
     ),
-    SUMMARY: lambda path, folder: _has_record(folder) and _object_in(path, "status"),
-    METRICS: lambda path, folder: _has_record(folder) and _holds_lines_with("step", path),
-    TABLES: lambda path, folder: _has_record(folder) and _holds_lines_with("step", path),
-    TRIALS: lambda path, folder: _has_record(folder) and _holds_lines_with("mbs", path),
-    OVERLAY: lambda path, folder: _has_record(folder) and _start_of(path).startswith(OVERLAY_HEADER.encode()),
-    JOURNAL: lambda path, folder: _has_record(folder),
+    SUMMARY: lambda path, folder: has_record(folder) and _object_in(path, "status"),
+    METRICS: lambda path, folder: has_record(folder) and _holds_lines_with("step", path),
+    TABLES: lambda path, folder: has_record(folder) and _holds_lines_with("step", path),
+    TRIALS: lambda path, folder: has_record(folder) and _holds_lines_with("mbs", path),
+    OVERLAY: lambda path, folder: has_record(folder) and _start_of(path).startswith(OVERLAY_HEADER.encode()),
+    JOURNAL: lambda path, folder: has_record(folder),
     CHOICE: lambda path, folder: _object_in(path, "mbs", "conditions"),
     REPORT: lambda path, folder: re.match(
         rb"<!doctype html>\n.*<title>[^<]* - hydraspeed</title><style>", _start_of(path, 1 << 12), re.DOTALL
     ),
-    TASK: lambda path, folder: _has_record(folder) and _start_of(path, len(TASK_HEADER)) == TASK_HEADER,
+    TASK: lambda path, folder: has_record(folder) and _start_of(path, len(TASK_HEADER)) == TASK_HEADER,
     REFERENCE: lambda path, folder: json.dumps(REFERENCE_MARK)[1:-1].encode() in _start_of(path, 100),
-    scores_file("*"): lambda path, folder: _has_record(folder) and _object_in(path, "step"),
+    scores_file("*"): lambda path, folder: has_record(folder) and _object_in(path, "step"),
     predictions_file("*"): _has_a_receipt,
     LATEST: lambda path, folder: _names_a_checkpoint(path),
 }
@@ -145,7 +145,7 @@ def require_ours(folder: Path, *names: str) -> None:
 
 
 def require_own_logs(folder: Path) -> None:
-    if not _has_record(folder):
+    if not has_record(folder):
         for pattern in _LOGS:
             if path := next(folder.glob(pattern), None):
                 raise _not_ours(path)

@@ -28,6 +28,8 @@ REFERENCE_MARK = {"hydraspeed": "reference"}
 # In a checkpoint; and beside it, as under DeepSpeed, the name of the newest one.
 MANIFEST = "manifest.json"
 LATEST = "latest"
+# In the metrics of a search's trial: the rung that a step has reached, and the value that it is ranked by there.
+RUNG, RUNG_VALUE = "search/rung", "search/value"
 
 
 def scores_file(split: str) -> str:

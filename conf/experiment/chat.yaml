@@ -17,4 +17,5 @@ optim:
 schedule:
   warmup_steps: ${hydraspeed.default:5}
 trainer:
+  eval_first: true
   epochs: 2

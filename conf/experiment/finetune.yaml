@@ -11,3 +11,5 @@ batch:
 optim:
   lr: 5.0e-5
   weight_decay: 0.01
+trainer:
+  eval_first: true

@@ -19,5 +19,6 @@ optim:
 schedule:
   warmup_steps: ${hydraspeed.default:3}
 trainer:
+  eval_first: true
   steps: 25
   log_every: 5

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 def conditions_of(space: Space) -> dict[str, Any]:
     """All that a trial's result depends on, apart from the hardware."""
     unrelated: Any = dict.fromkeys(
-        ["launch", "trainer", "checkpoint", "wandb", "schedule", "init", "output_dir"], True
+        ["launch", "trainer", "checkpoint", "wandb", "schedule", "init", "search", "output_dir"], True
     )
     unrelated["autotune"] = {"then_train", "trial_timeout_s"}
     swept = [" ".join(variant.overrides) for variant in space.variants]

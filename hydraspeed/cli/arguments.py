@@ -21,12 +21,13 @@ _PACKAGE = Path(__file__).parents[1]
 CONF = next(folder for folder in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if folder.is_dir())
 MAX_COMBINATIONS = 1000
 COMMANDS = ("train", "eval", "plan", "verify", "exec", "report", "export", "convert", "dashboard")
-GROUPS = ("task", "optim", "schedule", "comm", "backward", "launch", "autotune", "experiment")
+GROUPS = ("task", "optim", "schedule", "comm", "backward", "launch", "autotune", "search", "experiment")
 OWN_LAUNCHER = (
     "hydraspeed starts its own ranks, and another launcher would hide their failures. "
     "For a cluster, use launch=slurm."
 )
 
+_SWEEPERS = ("autotune", "search")
 _SHORT = {
     "-m": "--multirun",
     "-r": "--run",
@@ -70,15 +71,22 @@ def parse(words: Sequence[str]) -> Command:
             )
     if "--shell-completion" in flags:
         return Command(tuple(flags), tuple(overrides))
-    sweeping = "--multirun" in flags or any(each.lstrip("+").startswith("autotune=") for each in overrides)
+    sweeping = "--multirun" in flags or any(
+        each.lstrip("+").partition("=")[0] in _SWEEPERS for each in overrides
+    )
     only_prints = "--cfg" in flags or any(flag.startswith("--info") for flag in flags)
     flags = [flag for flag in flags if flag != "--multirun"]
-    # From Hydra 1.4 on, an option of autotune can no longer switch to a multirun by itself.
+    # From Hydra 1.4 on, a group's option can no longer switch to a multirun by itself.
     if sweeping and not only_prints:
         flags.append("--multirun")
     command = Command(tuple(flags), tuple(_override(each, sweeping) for each in overrides))
     _check_sweeps(command.overrides)
     return command
+
+
+def as_typed(override: str) -> str:
+    """Less the pluses that `parse` adds by itself."""
+    return override.lstrip("+") if _takes_no_plus(key_of(override)) else override
 
 
 def for_hydra(command: Command) -> list[str]:
@@ -125,13 +133,17 @@ def _override(text: str, sweeping: bool) -> str:
         left = left.lstrip("+")
         if key == "comm":
             value = ",".join(map(type_name, value.split(",")))
-    elif left == key and (
-        f"{key}.".startswith(_OPEN_KEYS) or key.removeprefix("optim.") in _OPTIMIZER_ARGUMENTS
-    ):
-        left = "++" + left if "." in key else left
+    elif left == key and _takes_no_plus(key):
+        left = "++" + left
     if has_value and key not in GROUPS and _is_plain_text(key, value, sweeping):
         value = quote_value(value)
     return left + has_value + value
+
+
+def _takes_no_plus(key: str) -> bool:
+    return "." in key and (
+        f"{key}.".startswith(_OPEN_KEYS) or key.removeprefix("optim.") in _OPTIMIZER_ARGUMENTS
+    )
 
 
 def _is_plain_text(key: str, value: str, sweeping: bool) -> bool:
@@ -171,8 +183,8 @@ def _check_sweeps(overrides: Sequence[str]) -> None:
             "hydra.job.chdir",
         ):
             raise ConfigError(f"{key} is not used. Results go to output_dir.")
-        if override.is_sweep_override() and key == "autotune":
-            raise ConfigError(f"{text}: choose one option of autotune.")
+        if override.is_sweep_override() and key in _SWEEPERS:
+            raise ConfigError(f"{text}: choose one option of {key}.")
         # A glob is as long as its group at most, and only Hydra can look that up.
         if override.is_discrete_sweep() and not isinstance(override.value(), Glob):
             lengths.append(_sweep_length(text, override))

@@ -32,6 +32,8 @@ def run_hydra(call: invocation.Invocation) -> None:
                 as_program(train)()
             except Escape as escape:
                 raise escape.args[0] from None
+            finally:
+                call.at_end()
     except Exception as error:
         if not compose.is_composition_error(error):
             raise

@@ -27,12 +27,12 @@ from hydraspeed.train.saved import checkpoints_in, run_in
 
 _VAL_PATH = "task.val_path"
 # These are about a training's course, which has ended.
-_WITHOUT_EFFECT = ("trainer", "checkpoint", "autotune", "output_dir")
+_WITHOUT_EFFECT = ("trainer", "checkpoint", "autotune", "search", "output_dir")
 # Libraries' variables that no score depends on, so that they are not worth asking for.
 _ONLY_HOW = ("NCCL_", "GLOO_", "WANDB_", "OMP_", "MKL_", "CUDA_", "PYTORCH_", "TORCH_NCCL_")
 
 
-def eval(folder: Path, split: str, which: str, words: list[str]) -> None:
+def eval(folder: Path, split: str, which: str | None, words: list[str]) -> None:
     if not re.fullmatch(r"\w[\w.-]{0,99}", split):
         raise ConfigError(
             f"--split: {split!r} cannot be part of a file's name. Use letters, digits, _, . and -."

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _FILE, _EXTRA_STATE = "model.safetensors", "extra_state.pt"
 
 
-def export(run: Path, out: Path, which: str, merge: bool, force: bool) -> None:
+def export(run: Path, out: Path, which: str | None, merge: bool, force: bool) -> None:
     newest, *older = checkpoints_in(run, which)
     from safetensors import SafetensorError
 

@@ -72,7 +72,7 @@ def _command(overrides: Sequence[str], task: Any, config_dir: object) -> Command
         "--config-dir",
         "--config-name",
         "--config-path",
-        *(["--multirun"] if "autotune" in command.keys else []),
+        *(["--multirun"] if command.keys & {"autotune", "search"} else []),
     ]
     if flag := next((each for each in command.flags if each.startswith("--") and each not in allowed), None):
         advice = " Call it once for each run." if flag == "--multirun" else ""

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -24,6 +25,8 @@ class Invocation:
     folder: str | None = None
     # What its jobs' Hub models have resolved to.
     commits: dict[tuple[str, str | None], str] = field(default_factory=dict)
+    # Only Hydra's return shows that a sweeper has handed over its last job.
+    at_end: Callable[[], object] = lambda: None
 
 
 CURRENT: ContextVar[Invocation] = ContextVar("invocation")

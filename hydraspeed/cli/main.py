@@ -20,9 +20,8 @@ from hydraspeed.tracking.terminal import complain, say
 
 _CHECKPOINT: dict[str, Any] = {
     "dest": "which",
-    "default": "last",
     "metavar": "last|best|STEP",
-    "help": "default: last",
+    "help": "default: last; of a multirun, the one that has won",
 }
 
 

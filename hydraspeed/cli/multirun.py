@@ -1,23 +1,24 @@
-"""Hydra's launcher for an ordinary multirun: all jobs are checked first, and one failure loses no other."""
+"""Hydra's launcher for a multirun: all jobs are checked first, and one failure loses no other."""
 
 import os
 import resource
 import time
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from signal import SIGHUP
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from hydraspeed import ownership
-from hydraspeed.cli import invocation
+from hydraspeed.cli import invocation, multirun_folder
+from hydraspeed.cli.arguments import as_typed
+from hydraspeed.cli.compose import output_folder
 from hydraspeed.cli.execute import Execution
 from hydraspeed.cli.job_configs import JobConfigs
 from hydraspeed.cli.train import finish_run, plan_run
@@ -27,59 +28,88 @@ from hydraspeed.config.secrets import hide_in_override
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.launcher import under_torchrun
 from hydraspeed.launch.outcome import Outcome
-from hydraspeed.report.page import write_report
-from hydraspeed.stored import REPORT
-from hydraspeed.tracking.terminal import Terminal, complain, say
+from hydraspeed.search.halving import Rung
+from hydraspeed.tracking.terminal import Terminal, say
 
 T = TypeVar("T")
 _MANY_JOBS, _PROGRESS_S = 20, 3.0
 
 
+@dataclass
+class PlannedJob:
+    number: int
+    overrides: Sequence[str]
+    # As they may be shown and stored.
+    swept: list[str]
+    settings: Settings
+    execution: Execution
+
+
 def launch(
     context: HydraContext, config: DictConfig, jobs: Sequence[Sequence[str]], first_number: int
 ) -> list[JobReturn]:
-    setup_globals()
-    configs, speaks = JobConfigs(context, config), not under_torchrun() or os.environ["RANK"] == "0"
-    numbered = list(enumerate(jobs, first_number))
-    checked: set[str] = set()
-    settings, executions, fixed = [], [], _fixed_keys(invocation.current())
-    for number, overrides in _with_progress("checking job", numbered, speaks):
-        settings.append(configs.settings(overrides, number))
-        command = _command_of_job(overrides)
-        labels = _labels(command, fixed, Path(settings[-1].output_dir))
-        executions.append(plan_run(settings[-1], command, checked, labels))
-    folder, signal, returns = executions[0].job.folder.parent, 0, []
-    ownership.require_ours(folder, REPORT)
-    for execution in executions:
-        execution.require_free()
-    leave_queued = False
-    try:
-        _queue([each for each in executions if each.launcher.queues], folder)
-        for (number, overrides), execution, own in zip(numbered, executions, settings, strict=True):
-            work = partial(_run, execution, own)
-            if speaks:
-                say(f"Job {number}: {_command_of_job(overrides).overrides_text}", "bold")
-            if config.hydra.callbacks:
-                returns.append(_finish_in_hydra(context, configs.compose(overrides, number), work))
-            else:
-                returns.append(_finish(overrides, work))
-            if signal := execution.launcher.signal:
-                break
-        leave_queued = signal in (0, SIGHUP)
-    finally:
-        for execution in executions:
-            if not leave_queued:
-                execution.launcher.withdraw()
-            execution.release()
-    if speaks and len(list(folder.glob("*/metrics.jsonl"))) > 1:
-        say(f"All jobs side by side: {write_report(folder)}")
-    if speaks and (signal or any(each.status == JobStatus.FAILED for each in returns)):
-        complain(
-            f"To go on with all jobs that are not finished:\n  {invocation.current().into(folder)}", style=""
-        )
-    if signal:
-        raise SystemExit(128 + signal)
-    return returns
+    multirun = Multirun(context, config)
+    planned = multirun.plan(list(enumerate(jobs, first_number)))
+    multirun.begin(planned, {})
+    if multirun.speaks:
+        invocation.get().at_end = partial(multirun_folder.conclude, multirun.folder)
+    return multirun.run(planned)
+
+
+class Multirun:
+    def __init__(self, context: HydraContext, config: DictConfig) -> None:
+        setup_globals()
+        self._context, self._config, self._configs = context, config, JobConfigs(context, config)
+        self._checked: set[str] = set()
+        self.speaks = not under_torchrun() or os.environ["RANK"] == "0"
+        self.folder = Path(output_folder(config.output_dir))
+
+    def plan(self, jobs: Sequence[tuple[int, Sequence[str]]], rung: Rung | None = None) -> list[PlannedJob]:
+        """Refuses what can be seen to be wrong with any of them. Writes nothing."""
+        planned, fixed = [], _fixed_keys(invocation.current())
+        for number, overrides in _with_progress("checking job", jobs, self.speaks):
+            settings, command = self._configs.settings(overrides, number), _command_of_job(overrides)
+            swept = [
+                as_typed(hide_in_override(each)) for each in command.overrides if key_of(each) not in fixed
+            ]
+            labels = {"group": multirun_folder.wandb_group(self.folder)}
+            labels |= {"name": " ".join(each.lstrip("+") for each in swept)} if swept else {}
+            execution = plan_run(settings, command, self._checked, labels, rung)
+            planned.append(PlannedJob(number, overrides, swept, settings, execution))
+        return planned
+
+    def begin(self, planned: Sequence[PlannedJob], identity: Mapping[str, Any]) -> None:
+        once, jobs = planned[0].execution.launcher.once, {str(job.number): job.swept for job in planned}
+        once(partial(multirun_folder.check, self.folder))
+        for job in planned:
+            job.execution.require_free()
+        once(partial(multirun_folder.begin, self.folder, jobs, identity))
+
+    def run(self, planned: Sequence[PlannedJob]) -> list[JobReturn]:
+        """One after the other, or all at once where they queue. A stop signal ends the command."""
+        executions, signal, returns, leave_queued = [job.execution for job in planned], 0, [], False
+        try:
+            _queue([each for each in executions if each.launcher.queues], self.folder)
+            for job in planned:
+                work = partial(_run, job.execution, job.settings)
+                if self.speaks:
+                    say(f"Job {job.number}: {_command_of_job(job.overrides).overrides_text}", "bold")
+                if self._config.hydra.callbacks:
+                    config = self._configs.compose(job.overrides, job.number)
+                    returns.append(_finish_in_hydra(self._context, config, work))
+                else:
+                    returns.append(_finish(job.overrides, work))
+                if signal := job.execution.launcher.signal:
+                    break
+            leave_queued = signal in (0, SIGHUP)
+        finally:
+            for execution in executions:
+                if not leave_queued:
+                    execution.launcher.withdraw()
+                execution.release()
+        if signal:
+            raise SystemExit(128 + signal)
+        return returns
 
 
 def _queue(executions: Sequence[Execution], folder: Path) -> None:
@@ -117,7 +147,7 @@ def _with_progress(label: str, items: Sequence[T], speaks: bool) -> Iterator[T]:
 def _command_of_job(overrides: Sequence[str]) -> Command:
     """The command that runs, or resumes, one job of a multirun alone."""
     command = Command(invocation.current().single_run().flags, tuple(overrides))
-    return command.without("hydra", "hydra/sweeper")
+    return command.without("hydra", "hydra/sweeper", "search")
 
 
 def _fixed_keys(command: Command) -> set[str]:
@@ -126,12 +156,6 @@ def _fixed_keys(command: Command) -> set[str]:
         command.overrides, OverridesParser.create().parse_overrides(list(command.overrides)), strict=True
     )
     return {key_of(text) for text, override in parsed if not override.is_sweep_override()}
-
-
-def _labels(job: Command, fixed_keys: set[str], folder: Path) -> dict[str, str]:
-    swept = [hide_in_override(each).lstrip("+") for each in job.overrides if key_of(each) not in fixed_keys]
-    group = f"{'/'.join(folder.parts[-3:-1])[-100:]}-{zlib.crc32(bytes(folder.parent)) % 2**16:04x}"
-    return {"group": group, **({"name": " ".join(swept)} if swept else {})}
 
 
 def _run(execution: Execution, settings: Settings) -> float | None:

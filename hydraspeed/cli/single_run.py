@@ -18,6 +18,6 @@ def single_run(words: list[str], tool: str) -> tuple[Command, Settings]:
         settings = settings_from(composed(command))
     finally:
         invocation.CURRENT.reset(token)
-    if settings.autotune.search is not None:
-        raise ConfigError(f"autotune: {tool} looks at one run, and takes no sweep.")
+    if group := "autotune" if settings.autotune.search else settings.search.method and "search":
+        raise ConfigError(f"{group}: {tool} looks at one run, and takes no sweep.")
     return command, settings

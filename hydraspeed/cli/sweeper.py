@@ -18,7 +18,7 @@ from hydraspeed.autotune.sweep import Sweep
 from hydraspeed.cli import invocation
 from hydraspeed.cli.compose import settings_from
 from hydraspeed.cli.execute import Execution, launcher_for
-from hydraspeed.cli.train import check_classes
+from hydraspeed.cli.train import check_classes, require_no_search
 from hydraspeed.config.command import key_of
 from hydraspeed.config.secrets import hide_in_override
 from hydraspeed.config.support import UnsupportedError
@@ -52,6 +52,7 @@ def sweep(context: HydraContext, config: DictConfig, arguments: list[str]) -> No
     checked: set[str] = set()
     for number, variant in enumerate(variants):
         variant.settings.for_engine().ranks_in_a_shard_group(launcher.ranks, launcher.ranks_per_node)
+        require_no_search(variant.settings)
         check_classes(variant.settings, checked)
         settings = revision.pinned(variant.settings, launcher.once, invocation.get().commits)
         variants[number] = replace(variant, settings=settings)

@@ -17,6 +17,7 @@ from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError, plain_interrupts
 from hydraspeed.launch.outcome import JobFailed
 from hydraspeed.migrations import read_stored
+from hydraspeed.search.halving import Rung
 from hydraspeed.stored import SUMMARY
 from hydraspeed.train.job import TrainingJob
 from hydraspeed.train.monitor import key_that_needs_validation
@@ -47,12 +48,15 @@ def plan_run(
     command: Command,
     checked: set[str] | None = None,
     labels: dict[str, str] | None = None,
+    rung: Rung | None = None,
 ) -> Execution:
     """Check everything that can be checked without starting a rank."""
     if settings.autotune.search is not None:
         raise ConfigError(
             "autotune.search needs the sweeper, which an option of the group selects: autotune=grid."
         )
+    if rung is None:
+        require_no_search(settings)
     tuned = settings.batch.mbs == "auto"
     for key in map(key_of, command.overrides):
         if key.startswith("autotune.") and not (
@@ -67,8 +71,18 @@ def plan_run(
     settings.for_engine().ranks_in_a_shard_group(launcher.ranks, launcher.ranks_per_node)
     check_classes(settings, set() if checked is None else checked)
     settings = pinned(settings, launcher.once, invocation.get().commits)
-    job = TrainingJob(settings, launcher.ranks, command, labels=labels)
+    job = TrainingJob(settings, launcher.ranks, command, labels=labels, rung=rung)
     return Execution(AutoBatchJob(job) if tuned else job, launcher)
+
+
+def require_no_search(settings: Settings) -> None:
+    if settings.search.method is not None:
+        raise ConfigError(
+            "search.method needs the sweeper that search=halving selects, so it does not go with autotune or "
+            "another hydra/sweeper. To tune each trial's micro-batch size, use batch.mbs=auto."
+        )
+    if key := next((key for key in invocation.current().keys if key.startswith("search.")), None):
+        raise ConfigError(f"{key} has no effect here. It needs search=halving.")
 
 
 def finish_run(execution: Execution, settings: Settings) -> float | None:

@@ -18,9 +18,9 @@ Usage: hydraspeed [train] [GROUP=OPTION ...] [KEY=VALUE ...] [FLAG ...]
 
 Examples
   hydraspeed train comm=fp16
-  hydraspeed train task=word2vec backward=retain_graph
   hydraspeed train task.path=book.txt trainer.steps=2000 batch.size=64
   hydraspeed train --multirun autotune=grid
+  hydraspeed train --multirun search=halving optim.lr=1e-4,3e-4,1e-3
   hydraspeed train launch=slurm launch.nodes=2 launch.ranks_per_node=8
   hydraspeed train --config-dir my_conf task=my_task
 

@@ -16,7 +16,7 @@ HOW_KEYS = (
         "zero",
     ),
     *("precision", "half_weights", "compile", "autotune", "launch", "data.workers", "wandb", "output_dir"),
-    *("trainer", "checkpoint"),
+    *("trainer", "checkpoint", "search"),
 )
 
 

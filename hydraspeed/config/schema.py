@@ -124,6 +124,12 @@ class AutotuneSettings(Section):
         return self
 
 
+class SearchSettings(Section):
+    method: Literal["halving"] | None
+    factor: Annotated[Positive, Field(ge=2, le=1000)]
+    trials: Annotated[Positive, Field(ge=2, le=1000)] | None
+
+
 class ZeroSettings(Section):
     stage: Annotated[Count, Field(le=3)]
     shard_size: ShardSize
@@ -145,6 +151,7 @@ class TrainerSettings(Section):
     tokens: Amount | None
     log_every: Positive
     eval_every: Count | None
+    eval_first: bool
     eval_samples: Count | None
     monitor: Annotated[str, Field(min_length=1)]
     monitor_mode: Literal["min", "max"]
@@ -212,6 +219,7 @@ class Settings(Section):
     half_weights: bool
     compile: bool
     autotune: AutotuneSettings
+    search: SearchSettings
     launch: Annotated[LaunchSettings, BeforeValidator(launch_of_kind), PlainSerializer(_with_its_own_keys)]
     data: DataSettings
     trainer: TrainerSettings

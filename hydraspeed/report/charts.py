@@ -40,6 +40,7 @@ def over_steps(
     lines: Mapping[str, Series],
     legend: bool = True,
     best: tuple[float, float] | None = None,
+    stops: Sequence[tuple[float, float]] = (),
     **yaxis: Any,
 ) -> Html:
     """A line's colour follows its place in `lines`, so that a run keeps it where another has no values."""
@@ -59,11 +60,34 @@ def over_steps(
                     "marker": {"size": 5 if len(finite) <= 30 else 2},
                 }
             )
+    if stops:
+        traces.append(_marks("stopped", stops, symbol="x", size=8, color="#1c2433"))
     if best is not None:
-        star = {"symbol": "star", "size": 13, "color": _COLOURS[1]}
-        traces.append({"name": "best", "x": [best[0]], "y": [best[1]], "mode": "markers", "marker": star})
+        traces.append(_marks("best", [best], symbol="star", size=13, color=_COLOURS[1]))
     xaxis = {"title": {"text": "step"}, "rangemode": "tozero"}
     return chart(title, traces, xaxis=xaxis, yaxis=yaxis, showlegend=legend)
+
+
+def against(title: str, key: str, points: Mapping[str, tuple[list[Any], list[float]]]) -> Html:
+    """Values over a key's settings, which are all numbers or all text."""
+    traces, settings = [], [each for own, _ in points.values() for each in own]
+    is_text = any(isinstance(each, str) for each in settings)
+    for index, (name, (own, values)) in enumerate(points.items()):
+        pairs = list(zip(map(label, own) if is_text else own, values, strict=True))
+        traces.append(_marks(name, pairs, size=9, opacity=0.8, color=stroke(index)["color"]))
+    is_wide = settings and not is_text and 0 < 8 * min(settings) < max(settings)
+    xaxis: dict[str, Any] = {
+        "title": {"text": label(key)},
+        "type": "category" if is_text else "log" if is_wide else "linear",
+    }
+    if not is_text:
+        xaxis |= {"tickvals": sorted(set(settings))} if len(set(settings)) <= 7 else {}
+    return chart(title, traces, xaxis=xaxis | {"exponentformat": "e"}, showlegend=len(traces) > 1)
+
+
+def _marks(name: str, points: Sequence[tuple[Any, float]], **marker: Any) -> Trace:
+    x, y = zip(*points, strict=True)
+    return {"name": name, "x": x, "y": y, "mode": "markers", "marker": marker}
 
 
 def bars(title: str, lengths: Mapping[str, float], unit: str) -> Html:

@@ -7,7 +7,8 @@ from hydraspeed import ownership
 from hydraspeed.errors import ConfigError
 from hydraspeed.report.markup import Html, join, tag
 from hydraspeed.report.multirun_view import multirun_view
-from hydraspeed.report.records import Run, Sweep, read_folder, read_jobs
+from hydraspeed.report.ranking import Ranking
+from hydraspeed.report.records import Run, Sweep, read_folder
 from hydraspeed.report.run_view import run_view
 from hydraspeed.report.sweep_view import sweep_view
 from hydraspeed.stored import REPORT
@@ -58,8 +59,8 @@ def _body(folder: Path, name: str) -> Html:
         sweep = read_folder(folder / "tuning")
         after = sweep_view(sweep, "The search for batch.mbs=auto") if isinstance(sweep, Sweep) else ""
         return join([run_view(record, f"Run {name}"), after])
-    if runs := read_jobs(folder):
-        return multirun_view(runs, f"Multirun {name}")
+    if (ranking := Ranking(folder)).jobs:
+        return multirun_view(ranking, f"{'Search' if ranking.halving else 'Multirun'} {name}")
     raise ConfigError(f"{folder} holds no run, sweep or multirun to report on. Name a command's output_dir.")
 
 

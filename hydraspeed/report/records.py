@@ -19,6 +19,7 @@ _TABLES = 6
 TASKS_OWN = (
     "^(?!step$|_|(val|monitor|tuning|system|grad/norm|grad/cosine|train/loss)/"
     "|train/(loss|grad_norm|lr|epoch|tokens|skipped_steps|skipped_spikes|loss_scale)$|comm/(bytes|rel_error)$"
+    "|search/(rung|value)$"
     "|time/(step|data|forward|backward|exchange|optimizer)_ms$"
     "|perf/(samples_per_s|tokens_per_s|mfu|peak_memory_mb|slowest_rank)$).+"
 )

@@ -15,6 +15,12 @@ class Series:
         return [value for value in self.values if value is not None]
 
     @property
+    def points(self) -> list[tuple[float, float]]:
+        return [
+            (step, value) for step, value in zip(self.steps, self.values, strict=True) if value is not None
+        ]
+
+    @property
     def last(self) -> float | None:
         return self.values[-1] if self.values else None
 

@@ -96,6 +96,8 @@ class Terminal:
         live = self._shows_a_bar and self._console.is_interactive
         if event.get("keep") or (event.get("plain") and not live):
             self._say(f"{event['label']} {event['done']}/{event['total']}  {detail}")
+        if scores := event.get("scores"):
+            self._say(f"  {'  '.join(scores)}")
         if live:
             with suppress(OSError):
                 if self._task is None:

@@ -111,7 +111,7 @@ def check(folder: Path, kind: str, identity: Mapping[str, Any], unless: Containe
                     f"output_dir: {folder} holds a {name} that is not this {kind}'s. Choose another."
                 )
         return
-    if not has_results(folder):
+    if not has_results(folder) and record["kind"] != "multirun":
         return  # An attempt that never got going binds nobody.
     if record["kind"] != kind:
         raise ConfigError(f"output_dir: {folder} holds a {record['kind']}, not a {kind}. Choose another.")

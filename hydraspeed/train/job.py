@@ -12,11 +12,13 @@ from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.outcome import Outcome
 from hydraspeed.migrations import read_stored
+from hydraspeed.search.halving import Rung
 from hydraspeed.stored import SUMMARY
 from hydraspeed.tracking.events import Events
 from hydraspeed.train import folder as folders
 from hydraspeed.train.defaults import KEPT, as_it_began, stored
 from hydraspeed.train.finished import require_its_result
+from hydraspeed.train.monitor import logged_rung
 from hydraspeed.train.saved import saved_steps
 from hydraspeed.train.start import check_start
 from hydraspeed.train.summary import is_finished, outline, write_summary
@@ -36,6 +38,8 @@ class TrainingJob:
     restarts: int = 0
     # Its name and group in W&B, as a job of a multirun.
     labels: dict[str, str] | None = None
+    # As a search's trial, it stops there, which the launcher takes for done.
+    rung: Rung | None = None
 
     @property
     def folder(self) -> Path:
@@ -54,10 +58,16 @@ class TrainingJob:
         identity = folders.experiment_of(self.settings, self.ranks)
         folders.check(self.folder, "run", identity, unless=self.settings.left_out)
         check_start(self.settings.init, self.folder)
-        return not is_finished(read_stored(self.folder / SUMMARY), as_it_began(self.settings).trainer)
+        summary = read_stored(self.folder / SUMMARY)
+        return not is_finished(summary, as_it_began(self.settings).trainer) and not self._is_at_its_rung()
+
+    def _is_at_its_rung(self) -> bool:
+        return self.rung is not None and logged_rung(self.folder) >= self.rung.number
 
     def confirm_finished(self) -> None:
-        require_its_result(self.settings)
+        # A trial that has lost may have had its checkpoints deleted.
+        if self.rung is None or (saved_steps(self.folder) and (self.folder / SUMMARY).exists()):
+            require_its_result(self.settings)
 
     def prepare(self) -> None:
         settings = as_it_began(self.settings)
@@ -76,14 +86,14 @@ class TrainingJob:
             workload = Workload(self.settings, rank)
         group = folders.read_record(self.sweep_folder)["id"] if self.sweep_folder else None
         try:
-            return Training(self.settings, workload, rank).run(group, self.command.keys)
+            return Training(self.settings, workload, rank, self.rung).run(group, self.command.keys)
         except NeedsItsGroups as needed:
             [size] = needed.args
         rank.events.note(
             f"This run has depended on its micro-batch size, and goes on with batch.group_size={size}."
         )
         settings = stored(self.settings.with_keys("batch", group_size=size), rank)
-        return Training(settings, workload, rank).run(group, self.command.keys)
+        return Training(settings, workload, rank, self.rung).run(group, self.command.keys)
 
     def recover(self, outcome: Outcome) -> bool:
         allowed = self.settings.launch.max_restarts
@@ -99,7 +109,8 @@ class TrainingJob:
     def conclude(self, outcome: Outcome) -> None:
         if folders.undo_begin(self.folder, outcome):
             return
-        if read_stored(self.folder / SUMMARY).get("status") != outcome.status:
+        summary = read_stored(self.folder / SUMMARY)
+        if ("done" if summary.get("ended_by") == "search" else summary.get("status")) != outcome.status:
             with suppress(OSError, ConfigError):  # A full disk may be what ended the run.
                 warnings = self._events.warnings() or None
                 write_summary(
@@ -113,6 +124,8 @@ class TrainingJob:
 
     def final_message(self, outcome: Outcome) -> str:
         summary = read_stored(self.folder / SUMMARY)
+        if outcome.kind == "done" and summary.get("status") != "done":
+            return f"Paused after step {self.progress()}."
         if outcome.kind == "done":
             return f"{outline(summary)}\nResults are in {self.folder} (open report.html there)"
         saved = self.progress()

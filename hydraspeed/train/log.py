@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -42,21 +42,24 @@ class RunLog:
 
 
 @contextmanager
-def open_log(settings: Settings, steps: int, rank: Rank, group: str | None) -> Iterator[RunLog]:
+def open_log(settings: Settings, steps: int, until: int, rank: Rank, group: str | None) -> Iterator[RunLog]:
+    """`until` is the step at which a search's trial pauses, and else the last."""
     if rank.world.rank:
         yield RunLog()
         return
     folder = Path(settings.output_dir)
     with wandb_run_of(folder, settings, rank.events, group) as wandb:
-        yield _FirstRankLog(folder, steps, settings.trainer.monitor, rank.events, wandb)
+        yield _FirstRankLog(folder, steps, until, settings.trainer.monitor, rank.events, wandb)
 
 
 class _FirstRankLog(RunLog):
-    def __init__(self, folder: Path, steps: int, monitor: str, events: Events, wandb: WandbRun) -> None:
+    def __init__(
+        self, folder: Path, steps: int, until: int, monitor: str, events: Events, wandb: WandbRun
+    ) -> None:
         self._path = folder / METRICS
         self._lines = Appender(self._path)
         self._tables = Appender(folder / TABLES)
-        self._steps = steps
+        self._steps, self._until = steps, until
         self._monitor = monitor
         self._events = events
         self._wandb = wandb
@@ -117,7 +120,9 @@ class _FirstRankLog(RunLog):
             return
         if self._start is None:
             forget_earlier(self._path.parent)
-        began, first_step = self._start = self._start or (now, step)
+        began, first_step = self._start or (now, step)
+        if "train/loss" in metrics:  # Or the first step, which is slow, would count for the time left.
+            self._start = began, first_step
         # Ever rarer, so that the events of a run of weeks stay small.
         self._next_progress = now + min(10.0, max(0.5, (now - began) / 300))
         plain = now >= self._next_plain_line
@@ -134,12 +139,24 @@ class _FirstRankLog(RunLog):
             done=step,
             total=self._steps,
             detail="  ".join(details),
-            seconds_left=(now - began) / (step - first_step) * (self._steps - step)
+            scores=_further_scores(metrics, shown),
+            seconds_left=(now - began) / (step - first_step) * (self._until - step)
             if step > first_step
             else None,
             keep=milestone,
             plain=plain,
         )
+
+
+def _further_scores(metrics: dict[str, Any], shown: Container[str]) -> list[str]:
+    """A loss's only part is that loss again."""
+    names = [name for name in metrics if name.startswith("val/") and name not in shown]
+    parts = {name.rpartition("/loss/")[2] for name in names if "/loss/" in name}
+    return [
+        f"{name} {metrics[name]:{'d' if type(metrics[name]) is int else '.4f'}}"
+        for name in names
+        if len(parts) > 1 or "/loss/" not in name
+    ]
 
 
 def _for_wandb(rows: list[dict[str, Any]]) -> Any:

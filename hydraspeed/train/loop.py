@@ -13,6 +13,7 @@ from hydraspeed.data.randomness import seed_everything, seed_step
 from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.rank import Rank
+from hydraspeed.search.halving import Rung
 from hydraspeed.tasks.modes import evaluating
 from hydraspeed.tasks.run import Run, is_table
 from hydraspeed.tracking.profile import tracing
@@ -29,12 +30,12 @@ from hydraspeed.train.preparation import Preparation
 from hydraspeed.train.progress import Progress
 from hydraspeed.train.run_length import RunLength
 from hydraspeed.train.run_sync import Logged, restore_state, stored_state, synchronize
-from hydraspeed.train.saved import saved_steps
 from hydraspeed.train.schedule import rate_factor
 from hydraspeed.train.state import TrainerState
 from hydraspeed.train.step import Stepper, StepResult
 from hydraspeed.train.summary import write_summary
 from hydraspeed.train.updates import ZeroGradients, require_updates
+from hydraspeed.train.validation import Validation
 from hydraspeed.train.warm_start import warm_start
 from hydraspeed.train.workload import Workload
 
@@ -42,8 +43,8 @@ _FIRST_STEP_TIMEOUTS = 9
 
 
 class Training:
-    def __init__(self, settings: Settings, workload: Workload, rank: Rank) -> None:
-        self._workload, self._rank = workload, rank
+    def __init__(self, settings: Settings, workload: Workload, rank: Rank, rung: Rung | None = None) -> None:
+        self._workload, self._rank, self._rung = workload, rank, rung
         self._folder = Path(settings.output_dir)
         self._plan = plan = settings.batch.plan(rank.world.size)
         self._progress = Progress(settings, plan.size, workload)
@@ -63,10 +64,11 @@ class Training:
             workload, engine, settings, plan.capped(), self._prepare, rank.heartbeat.beat
         )
         self._preflight = Preflight(settings, plan, workload, engine, rank)
-        self._monitor = Monitor(settings.trainer.monitor, settings.trainer.monitor_mode)
+        self._validation = Validation(settings, self._evaluation, workload, engine, rank)
+        self._rung_steps: dict[int, int] = {}
         self._run = Run(seed=settings.seed)
         self._stopped_by_task = False
-        self._first_step, self._zero_gradients = 1, ZeroGradients(rank.events.warn)
+        self._began_after, self._zero_gradients = 0, ZeroGradients(rank.events.warn)
         rank.events.emit("facts", rows=describe(settings, plan, workload, engine))
 
     def run(self, group: str | None, given_keys: set[str]) -> int:
@@ -82,11 +84,11 @@ class Training:
             is_a_chat = self._workload.provenance.get("has_conversations")
             if is_a_chat and self._workload.task.starts_pretrained and not engine.steps:
                 self._show_a_sample("Sample, before training")
-        with open_log(self._settings, self._run_length.steps, rank, group) as log:
+        with open_log(self._settings, self._run_length.steps, self._until, rank, group) as log:
             self._run_steps(log)
             if self._is_done:
                 require_updates(engine)
-            signal = 0 if self._is_done else rank.agreed_signal()
+            signal = 0 if self._is_done or self._ended_by else rank.agreed_signal()
             if rank.world.rank == 0:
                 self._write_summary()
                 # Before W&B is finished, which can take longer than the job has left.
@@ -103,16 +105,30 @@ class Training:
         return self._progress.run_length
 
     @property
+    def _monitor(self) -> Monitor:
+        return self._validation.monitor
+
+    @property
     def _ended_by(self) -> str | None:
         """What has ended the run before its last step."""
         if self._stopped_by_task:
             return "task"
         patience = self._settings.trainer.patience or math.inf
-        return "patience" if self._monitor.validations_since_best >= patience else None
+        if self._monitor.validations_since_best >= patience:
+            return "patience"
+        return "search" if self._until == self._engine.steps < self._run_length.steps else None
+
+    @property
+    def _until(self) -> int:
+        """The step at which a search's trial pauses, and else the last."""
+        due = (
+            step for step, number in self._rung_steps.items() if self._rung and number >= self._rung.number
+        )
+        return min(due, default=self._run_length.steps)
 
     @property
     def _is_done(self) -> bool:
-        return self._ended_by is not None or self._engine.steps >= self._run_length.steps
+        return self._ended_by not in (None, "search") or self._engine.steps >= self._run_length.steps
 
     def _begin(self) -> None:
         settings, prepare = self._settings, self._prepare
@@ -123,10 +139,11 @@ class Training:
                 state := warm_start(settings.init, self._workload, self._engine, self._rank)
             ):
                 self._take_over(state)
-            self._first_step = self._engine.steps + 1
+            self._began_after = self._engine.steps
             prepare.begin()
             prepare.store(settings)
         self._checkpoints.tidy()
+        self._rung_steps = self._validation.rung_steps(self._rung, self._began_after, self._run_length.steps)
         if mixture := self._progress.mixture():
             self._rank.events.emit("facts", rows=[["Mixture", mixture]])
         if not self._is_done and self._settings.schedule.warmup_steps > self._run_length.steps:
@@ -145,6 +162,7 @@ class Training:
             run_state=self._rank.world.broadcast_object(stored_state(self._run)),
             steps_and_epoch=(self._run.steps, self._run.epoch),
             monitor=asdict(self._monitor),
+            began_after=self._began_after,
             stopped_by_task=self._stopped_by_task,
         )
 
@@ -153,10 +171,10 @@ class Training:
         self._progress.resume(state, self._engine.steps)
         self._prepare.resume(state)
         restore_state(self._run, state.run_state, self._rank.world)
-        self._stopped_by_task = state.stopped_by_task
+        self._began_after, self._stopped_by_task = state.began_after, state.stopped_by_task
         self._rank.events.note(f"Resuming after step {self._engine.steps}.")
-        if state.monitor:
-            self._resume_monitor(Monitor(**state.monitor))
+        if state.monitor and (best := self._validation.resume(Monitor(**state.monitor))):
+            self._checkpoints.keep_as_best(best)
 
     def _take_over(self, state: TrainerState) -> None:
         """From another run."""
@@ -174,20 +192,6 @@ class Training:
                 f"{self._run_length.steps}. It counts from the earlier run's start, so raise it."
             )
 
-    def _resume_monitor(self, then: Monitor) -> None:
-        world, events, wanted = self._rank.world, self._rank.events, self._monitor
-        if (then.name, then.mode) != (wanted.name, wanted.mode):
-            events.note(f"The monitor was {then.name} ({then.mode}), so its best step is forgotten.")
-            return
-        self._monitor = then
-        if self._settings.checkpoint.best and then.best_step is not None:
-            if world.broadcast_object(then.best_step in saved_steps(self._folder)):
-                self._checkpoints.keep_as_best(then.best_step)
-            else:
-                events.warn(
-                    f"checkpoint.best: the best step so far is {then.best_step}, and has no checkpoint."
-                )
-
     def _run_steps(self, log: RunLog) -> None:
         settings, engine, rank = self._settings, self._engine, self._rank
         trainer, checkpoints = settings.trainer, self._checkpoints
@@ -198,14 +202,18 @@ class Training:
         requests = (training_requests(order, self._plan, rank.world.rank, step, cost=cost) for step in steps)
         batches = Prefetcher(self._workload.training.load(requests, settings.data.workers, engine.device))
         # Only now may W&B start: a worker that is forked while it does would hold its pipes open, and block it.
-        log.rewind(engine.steps)
+        is_new = engine.steps == self._began_after
+        log.rewind(engine.steps - is_new)
+        if is_new and trainer.eval_first:
+            self._validate_first(log)
 
         rank.heartbeat.signs.stops_by_itself = True
         trace = self._folder / "logs" / f"trace-rank-{rank.world.rank}.json" if trainer.profile else None
         with tracing(trace, len(steps)) as traced:
             for step in steps:
                 validated = step == steps[-1] or _is_due(step, trainer.eval_every)
-                logged = validated or step == self._first_step or _is_due(step, trainer.log_every)
+                is_marked = validated or step == self._began_after + 1 or step in self._rung_steps
+                logged = is_marked or _is_due(step, trainer.log_every)
                 checkpoints.time_limit.before_step()
                 rank.heartbeat.signs.step = step
                 # A first step may build kernels in ways that torch does not announce.
@@ -220,7 +228,7 @@ class Training:
                 self._report(result, logged, validated, log)
 
                 is_best = settings.checkpoint.best and self._monitor.best_step == step
-                if self._is_done or result.stop_requested:
+                if self._is_done or self._ended_by or result.stop_requested:
                     log.flush()
                     checkpoints.save_last(self._state(), is_best)
                     break
@@ -285,18 +293,18 @@ class Training:
         step, own, line = self._engine.steps, self._logged_by_task(), {}
         if logged or own.numbers or own.stop:
             line = self._stepper.metrics(result) | self._progress.metrics(step)
-        if step == self._first_step:
+        if step == self._began_after + 1:
             names = {key.removeprefix("train/loss/") for key in line if key.startswith("train/loss/")}
             if names and not any(map(result.counts.share, names)):
                 self._preflight.require_targets(names)
         if logged:
             line |= self._meter.read()
         if validated or own.stop:
-            line |= self._validate()
+            line |= self._validation.run(counts=True)
             own = own.and_then(self._logged_by_task())
-        if "val/loss" in line:
-            self._monitor.observe(step, value := line.get(self._monitor.name))
-            line |= self._monitor.as_metrics(value)
+        if rung := self._rung_steps.get(step):
+            line |= {} if "val/loss" in line else self._validation.run(counts=False)
+            line |= self._validation.at_rung(rung, line["monitor/value"])
         if taken := line.keys() & own.numbers.keys():
             raise ConfigError(
                 f"task: run.log() uses the name '{min(taken)}', which is the trainer's. Choose another."
@@ -312,11 +320,14 @@ class Training:
     def _logged_by_task(self) -> Logged:
         return synchronize(self._run, self._rank.world) if self._workload.task.uses_run else Logged()
 
-    def _validate(self) -> dict[str, float]:
-        engine, heartbeat = self._engine, self._rank.heartbeat
-        heartbeat.begin(f"validating after step {engine.steps}")
-        with engine.averaged():
-            return self._evaluation.run(self._settings.trainer.eval_samples)
+    def _validate_first(self, log: RunLog) -> None:
+        if self._preflight.owes_a_validation:
+            raise ConfigError(
+                "trainer.eval_first: this task's validation needs what after_step() sets. Give that a first value."
+            )
+        if line := self._validation.run(counts=False):
+            log.record(self._engine.steps, line, {})
+            log.progress(self._engine.steps, line)
 
     def _write_summary(self) -> None:
         write_summary(

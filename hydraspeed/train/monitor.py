@@ -8,6 +8,7 @@ from typing import Any
 
 from hydraspeed.config.schema import Settings
 from hydraspeed.migrations import read_metrics
+from hydraspeed.stored import RUNG
 
 DEFAULT = ("val/loss", "min")
 
@@ -45,10 +46,18 @@ def logged_best(run: Path, last_step: float = math.inf) -> Monitor:
     return monitor
 
 
+def logged_rung(run: Path, last_step: float = math.inf) -> int:
+    """The highest that a search's trial has reached by that step; 0 for none."""
+    lines = (line for line in read_metrics(run) if line.get("step", math.inf) <= last_step)
+    return max((line.get(RUNG, 0) for line in lines), default=0)
+
+
 def key_that_needs_validation(settings: Settings, given_keys: set[str]) -> str | None:
     trainer = settings.trainer
     needs: Mapping[str, object] = {
         "trainer.monitor": trainer.monitor != DEFAULT[0] or "trainer.monitor" in given_keys,
+        "search=halving": settings.search.method,
+        "trainer.eval_first": trainer.eval_first and "trainer.eval_first" in given_keys,
         "trainer.patience": trainer.patience,
         "checkpoint.best": settings.checkpoint.best,
     }

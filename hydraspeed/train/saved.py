@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hydraspeed import disk, ownership
 from hydraspeed.errors import CheckpointError, ConfigError
-from hydraspeed.stored import LATEST, MANIFEST
+from hydraspeed.migrations import read_stored
+from hydraspeed.stored import LATEST, MANIFEST, RECORD, SUMMARY
 from hydraspeed.train.monitor import logged_best
 
 if TYPE_CHECKING:
@@ -50,8 +51,17 @@ def open_newest(paths: list[Path], warn: Callable[[str], None], world: "World | 
         raise ConfigError(str(error)) from None
 
 
+def _multirun_summary(folder: Path) -> dict[str, Any]:
+    """Empty for any other folder. One that is no run's may hold anything under these names."""
+    if ownership.has_record(folder) and read_stored(folder / RECORD)["kind"] == "multirun":
+        return read_stored(folder / SUMMARY) or {"error": "it is still going, or was killed"}
+    return {}
+
+
 def run_in(folder: Path) -> Path:
-    """The folder, or the run that has followed the sweep in it."""
+    """The folder, the run that has followed the sweep in it, or the winner of the multirun."""
+    if winner := _multirun_summary(folder).get("best"):
+        return folder / Path(winner["folder"]).name
     return folder / "train" if not saved_steps(folder) and saved_steps(folder / "train") else folder
 
 
@@ -60,10 +70,21 @@ def runs_around(path: Path) -> list[Path]:
     return [run_in(path), *path.parents[:2]]
 
 
-def checkpoints_in(folder: Path, which: str = "last") -> list[Path]:
-    """Of a run, or of a folder that the library has saved to. For `last`, older ones follow in case of damage."""
+def checkpoints_in(folder: Path, which: str | None = None) -> list[Path]:
+    """Of a run, or of a folder that the library has saved to. For `last`, older ones follow in case of damage.
+
+    That is the default, but for a multirun: there it is the one that has won.
+    """
     if not folder.is_dir():
         raise ConfigError(f"{folder} is not a folder.")
+    if (multirun := _multirun_summary(folder)) and not multirun.get("best"):
+        raise ConfigError(
+            f"The multirun in {folder} has no winner: {multirun.get('error')}. Run its command again to go on, or "
+            f"name one job, such as {folder / '0'}."
+        )
+    if which is None and multirun:
+        return [_winning(run_in(folder), multirun["best"]["step"])]
+    which = "last" if which is None else which
     if not re.fullmatch(r"last|best|[0-9]{1,18}", which):
         raise ConfigError(f"--checkpoint: must be last, best or a step's number, not {which!r}.")
     if steps := saved_steps(run := run_in(folder)):
@@ -74,8 +95,21 @@ def checkpoints_in(folder: Path, which: str = "last") -> list[Path]:
                 f"--checkpoint {which}: {folder} is not a run's output_dir. Name the checkpoint's folder."
             )
         return [folder / (folder / LATEST).read_text().strip() if (folder / LATEST).is_file() else folder]
-    hint = f" For a multirun, name one job, such as {folder / '0'}." if (folder / "0").is_dir() else ""
+    hint = (
+        f" For a multirun, run its command again to rank the jobs, or name one, such as {folder / '0'}."
+        if (folder / "0").is_dir()
+        else ""
+    )
     raise ConfigError(f"{folder} holds no checkpoint.{hint}")
+
+
+def _winning(run: Path, step: int) -> Path:
+    if (path := saved_steps(run).get(step)) is None:
+        raise ConfigError(
+            f"{run} has won with its checkpoint of step {step}, which is no longer there. To take another, name "
+            "that folder."
+        )
+    return path
 
 
 def _chosen(run: Path, steps: dict[int, Path], which: str) -> Path:

@@ -28,6 +28,8 @@ class TrainerState:
     # Of the task's `run`.
     run_state: bytes | None = None
     steps_and_epoch: tuple[int, int] = (0, 0)
+    # Above 0 if the run took over another's step.
+    began_after: int = 0
     stopped_by_task: bool = False
     monitor: dict[str, Any] | None = None
     best_checkpoint: int | None = None

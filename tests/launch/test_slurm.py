@@ -205,6 +205,16 @@ def test_a_multirun_is_one_array_that_keeps_its_limit_and_survives_a_failure(tmp
     assert not [path for path, content in snapshot(tmp_path).items() if b"hush-" in content]
 
 
+def test_each_rung_of_a_search_is_one_array(tmp_path):
+    words = [*RUN, *ONE_NODE, "trainer.steps=6", "search=halving", f"output_dir={tmp_path}"]
+    assert "has to wait" in here(*words, "optim.lr=0,1", "launch.wait=false").output
+    output = run(*words, "optim.lr=1e-5,1e-2").ok().output
+    first, second, winner = re.findall(r"SLURM job (\S+) is queued", output)
+    assert (second, winner.partition("_")[0] in first) == (first.replace("_0", "_1"), False)
+    assert [summary(tmp_path / name)["steps"] for name in "01"] == [2, 6]
+    assert summary(tmp_path)["best"]["folder"] == "1"
+
+
 @pytest.mark.full
 def test_ctrl_c_has_a_multiruns_running_jobs_save_and_cancels_the_rest(tmp_path):
     words = [*LONG, *ONE_NODE, "trainer.steps=9999", "checkpoint.every=null", "launch.max_jobs=2"]

@@ -19,6 +19,22 @@ class AutotuneSweeper(Sweeper):
         return sweep(self.hydra_context, self.config, arguments)
 
 
+class HalvingSweeper(Sweeper):
+    def __init__(self, params: dict[str, Any] | None = None) -> None:
+        """`params` are overrides from a config file, as Hydra's own sweeper takes them."""
+        self.params = params or {}
+
+    def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
+        self.hydra_context, self.config = hydra_context, config
+
+    def sweep(self, arguments: list[str]) -> Any:
+        from hydraspeed.cli.search import search
+
+        assert self.hydra_context is not None and self.config is not None
+        defined = [f"{key}={values}" for key, values in self.params.items()]
+        return search(self.hydra_context, self.config, [*defined, *arguments])
+
+
 class JobLauncher(Launcher):
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
         self.hydra_context, self.config = hydra_context, config

@@ -1,0 +1,2 @@
+_target_: hydra_plugins.hydraspeed_plugins.HalvingSweeper
+params: null
