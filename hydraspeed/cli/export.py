@@ -68,6 +68,8 @@ def _write(checkpoint: "Checkpoint", folder: "ExportFolder", merge: bool) -> str
     # An adapter's tensors alone, under a model's name, would pass for one.
     is_plain = not merge and not provenance.get("base")
     try:
+        if provenance.get("saves_pretrained"):
+            return _save_pretrained(checkpoint, weights, folder, merge)
         with _in_the_task():
             task = _exporting_task(checkpoint.folder, provenance.get("has_export"))
         if task and task.pretrained:
@@ -96,6 +98,21 @@ def _write(checkpoint: "Checkpoint", folder: "ExportFolder", merge: bool) -> str
         raise ConfigError(
             f"{error}\nThe task's export failed, so only {folder.path / _FILE} was written."
         ) from None
+
+
+def _save_pretrained(
+    checkpoint: "Checkpoint", weights: "dict[str, LazyTensor]", folder: "ExportFolder", merge: bool
+) -> str:
+    from hydraspeed.cli.export_pretrained import save_pretrained
+
+    run = checkpoint.folder.resolve().parent.parent
+    with folder.staging() as new, _in_the_task():
+        if not (run / RECORD).is_file():
+            raise ConfigError(
+                f"{checkpoint.folder} is outside its run's folder, whose task has to build the model."
+            )
+        save_pretrained(run, checkpoint, weights, new, merge)
+        return min((each.name for each in new.glob("*.safetensors")), default="")
 
 
 def _save_weights(checkpoint: "Checkpoint", weights: "dict[str, LazyTensor]", out: Path) -> None:

@@ -88,10 +88,10 @@ def _show(ranking: Ranking) -> None:
     if (winner := ranking.winner) is None:
         say(f"No winner: {ranking.why_no_winner}.")
         return
-    step, best = winner.result
+    (step, best), extreme = winner.result, "lowest" if ranking.mode == "min" else "highest"
     say(
-        f"Winner: job {winner.name}, {' '.join(winner.overrides) or 'as configured'}, with {ranking.monitor} "
-        f"{best:#.5g} after step {step}.",
+        f"Winner: job {winner.name}, {' '.join(winner.overrides) or 'as configured'}, with the {extreme} "
+        f"{ranking.monitor}, {best:#.5g} after step {step}.",
         "bold",
     )
     say("export, eval and init.path take it from the multirun's folder.")

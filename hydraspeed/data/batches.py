@@ -1,5 +1,6 @@
 """From sample numbers to micro-batches on the device."""
 
+import pickle
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from hydraspeed.data.costs import Costs
 from hydraspeed.data.mixture import Mixture
 from hydraspeed.data.order import Order, Sample
 from hydraspeed.data.randomness import SeededReader
+from hydraspeed.data.stream import Stream
 from hydraspeed.data.transfer import pinned
 from hydraspeed.launch.signals import STOP_SIGNALS
 from hydraspeed.tasks.protocol import Task
@@ -42,6 +44,8 @@ class Request(NamedTuple):
     dummy: bool
     positions: list[int] | None = None
     group: int | None = None
+    # Those of its samples that come from a stream, pickled, which only the rank itself reads.
+    given: Mapping[Sample, bytes] = {}
 
 
 def training_requests(
@@ -106,6 +110,7 @@ class Batches(torch.utils.data.Dataset[list[MicroBatch]]):
         self.dataset = dataset
         self._reader = SeededReader(seed, split)
         self.length = len(dataset)
+        self.has_streams = any(isinstance(each, Stream) for each in listed)
         # In this process.
         self.was_read = False
         # Whether they are this rank's own, and in its memory.
@@ -124,7 +129,8 @@ class Batches(torch.utils.data.Dataset[list[MicroBatch]]):
         samples = []
         for sample in request.samples:
             seed(sample)
-            samples.append(self.dataset[sample.number])
+            is_given = sample in request.given
+            samples.append(pickle.loads(request.given[sample]) if is_given else self.dataset[sample.number])
         batch = self._task.collate(samples) if self._collates else samples
         made = MicroBatch(batch, 0, {}, request.positions, group=request.group, is_collated=self._collates)
         if self._keeps_samples:

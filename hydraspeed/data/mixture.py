@@ -7,12 +7,12 @@ numbers do, so those errors add up to less than 1.7 samples, however many source
 
 import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import accumulate
 
-from hydraspeed.data.order import Order, Sample, derive_seed
+from hydraspeed.data.order import InTurn, Order, Sample, derive_seed
 from hydraspeed.errors import ConfigError, suggest
 
 
@@ -66,12 +66,19 @@ class Mixture:
     """Its samples are numbered through all sources, in the order of `lengths`. Each source has its own epochs."""
 
     def __init__(
-        self, lengths: Mapping[str, int], shares: Mapping[str, int], seed: int, reading: DataPosition
+        self,
+        lengths: Mapping[str, int],
+        shares: Mapping[str, int],
+        seed: int,
+        reading: DataPosition,
+        streams: Container[str] = (),
     ) -> None:
         self._reading = reading
         self._firsts = dict(zip(lengths, accumulate(lengths.values(), initial=0), strict=False))
         self._orders = {
-            name: Order(length, derive_seed(seed, name) if name else seed, reading.keyed)
+            name: InTurn(length)
+            if name in streams
+            else Order(length, derive_seed(seed, name) if name else seed, reading.keyed)
             for name, length in lengths.items()
         }
         self._root = _tree(shares)

@@ -15,6 +15,16 @@ class Sample(NamedTuple):
     number: int
 
 
+class InTurn:
+    """The order of a stream."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+
+    def __getitem__(self, position: int) -> Sample:
+        return Sample(*divmod(position, self._length))
+
+
 def derive_seed(*parts: object) -> int:
     """32 bits, which is what numpy's and torch's CPU generators take."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())

@@ -1,7 +1,8 @@
 """Seeds for the model and for the data, which must not disturb each other."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -49,6 +50,29 @@ def seed_group(seed: int, group: int | None, device: torch.device) -> None:
     """So that what a group draws, such as mixup's pairs, depends neither on its rank nor on the passes before."""
     if group is not None:
         seed_everything(derive_seed(seed, "group", group), device)
+
+
+class OwnGenerators:
+    """The global generators of the CPU, in states that go on from one use to the next and touch nothing else."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self.states: list[Any] = []
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        others = [generator.save() for generator in _GENERATORS]
+        for generator, state in zip(_GENERATORS, self.states, strict=False):
+            generator.restore(state)
+        if not self.states:
+            for generator in _GENERATORS:
+                generator.seed(self._seed % 2**32)
+        try:
+            yield
+        finally:
+            self.states = [generator.save() for generator in _GENERATORS]
+            for generator, state in zip(_GENERATORS, others, strict=True):
+                generator.restore(state)
 
 
 class SeededReader:

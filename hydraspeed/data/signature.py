@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hydraspeed.data.batches import Batches, Request
 from hydraspeed.data.order import Sample
+from hydraspeed.data.stream import Spool
 from hydraspeed.private.torch import tree_leaves
 from hydraspeed.tasks.protocol import Task
 from hydraspeed.tasks.returned import Dataset
@@ -23,12 +24,14 @@ _TOLERANCE = 1e-4
 
 # For each sample: a checksum of what is exact, a weighted sum of its floats, and the scale of that sum.
 Signature = list[tuple[int, float, float]]
-# Each named set's length and signature.
+# Each named set's length, which is 0 for a stream, and its signature.
 Described = dict[str, tuple[int, Signature]]
 
 
 def signature_of(batches: Batches, workers: int) -> Signature:
     """Empty if there is nothing to compare, or if samples come out otherwise each time that they are read."""
+    if isinstance(batches.dataset, Spool):
+        return [(batches.dataset.first.crc, batches.dataset.first.floats, 8.0)]
     if callable(digest := getattr(batches.dataset, "content_digest", None)):
         return [(digest(), 0.0, 0.0)]
     spread = np.unique(np.linspace(0, batches.length - 1, _MOST_SAMPLES).astype(int))
@@ -54,7 +57,7 @@ def describe_sets(
     with task.restoring_state():
         return {
             name: (
-                len(each),
+                0 if isinstance(each, Spool) else len(each),
                 signature_of(
                     Batches(task, {"": each}, seed, split, collates=not task.has("rollout")), workers
                 ),

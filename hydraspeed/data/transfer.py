@@ -16,8 +16,11 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return _map(batch, move)
 
 
-def on_host(batch: Any) -> Any:
-    return _map(batch, lambda value: value.to("cpu"))
+def on_host(batch: Any, copy: bool = False) -> Any:
+    """Without a `copy`, a row of a tensor keeps all of that alive, and is pickled with it."""
+    return _map(
+        batch, lambda each: each.detach().to("cpu", copy=copy) if isinstance(each, Tensor) else each.to("cpu")
+    )
 
 
 def pinned(batch: Any) -> Any:

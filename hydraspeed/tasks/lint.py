@@ -20,6 +20,7 @@ _OPTIONAL = (
     *_DECIDE_THE_RESULT,
     "metrics",
     "summarize_metrics",
+    "compute_metrics",
     "predict",
     "blocks",
     "sample",
@@ -46,6 +47,8 @@ def lint(task: object, title: str, has: Callable[[str], bool]) -> Iterator[tuple
         )
     if has("reference_outputs") and has("represent"):
         yield f"task: {title} has reference_outputs() and represent(), which do not go together.", True
+    if has("compute_metrics") and not has("predict") and "compute_metrics" not in used:
+        yield f"task: {title} has compute_metrics(), but no predict(model, batch) to give it values.", True
     if has("summarize_metrics") and not has("metrics"):
         yield f"task: {title} has summarize_metrics(), but no metrics() to give it totals.", False
 

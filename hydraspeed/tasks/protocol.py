@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -19,8 +20,8 @@ from hydraspeed.tasks.hf.hub import HubModel
 from hydraspeed.tasks.lint import lint
 from hydraspeed.tasks.pooling import Pool, PoolingTask, pooling
 from hydraspeed.tasks.pretrained_task import PretrainedTask
-from hydraspeed.tasks.returned import Dataset, checked_sums, holds_named_sets, indexed
-from hydraspeed.tasks.run import Run, as_number
+from hydraspeed.tasks.returned import checked_scores, checked_set, checked_sums, holds_named_sets, is_empty
+from hydraspeed.tasks.run import Run
 
 _GIVEN_THE_MODEL = ("losses", "metrics", "represent", "predict", "rollout", "reference_outputs")
 
@@ -40,7 +41,7 @@ class Task:
     """The user's object, which inherits from nothing, behind a complete interface."""
 
     def __init__(self, node: dict[str, Any], given: GivenTask | None = None) -> None:
-        self.name = node["_target_"]
+        self.name, self.anew = node["_target_"], partial(Task, node, given)
         self._task = _built(node) if given is None else given.load()
         self.hub_model = _hub_model_of(self._task)
         if self.hub_model and node.get("revision") is not None:
@@ -157,37 +158,37 @@ class Task:
             raise ConfigError(f"task: build_model() returned {type(model).__name__}, not a torch.nn.Module.")
         return model
 
-    def training_sets(self) -> dict[str, Dataset]:
+    def training_sets(self) -> dict[str, Any]:
         """In the order of their names. A single set has the name ""."""
         built = self._task.build_dataset("train")
         if holds_named_sets(built):
             sets = {
-                name: indexed(built[name], f"'{name}' from build_dataset('train') is")
+                name: checked_set(built[name], f"'{name}' from build_dataset('train') is")
                 for name in sorted(built)
             }
         else:
-            sets = {"": indexed(built, "build_dataset('train') returned")}
-        if empty := [name for name, each in sets.items() if not len(each)] if sets else [""]:
+            sets = {"": checked_set(built, "build_dataset('train') returned")}
+        if empty := [name for name, each in sets.items() if is_empty(each)] if sets else [""]:
             which = f", '{empty[0]}'" if empty[0] else ""
             raise ConfigError(f"task: build_dataset('train') returned an empty data set{which}.")
         return sets
 
-    def held_out_sets(self, split: str) -> dict[str, Dataset]:
+    def held_out_sets(self, split: str) -> dict[str, Any]:
         """By name, less the empty ones. A single set has the name ""."""
         built = self._task.build_dataset(split)
         if not holds_named_sets(built):
-            sets = {} if built is None else {"": indexed(built, f"build_dataset('{split}') returned")}
+            sets = {} if built is None else {"": checked_set(built, f"build_dataset('{split}') returned")}
         elif unfit := [name for name in built if name.partition("/")[0] in ("", "loss")]:
             raise ConfigError(
                 f"task: build_dataset('{split}') cannot call a set '{unfit[0]}'. Choose another name."
             )
         else:
             sets = {
-                name: indexed(each, f"'{name}' from build_dataset('{split}') is")
+                name: checked_set(each, f"'{name}' from build_dataset('{split}') is")
                 for name, each in built.items()
                 if each is not None
             }
-        return {name: each for name, each in sets.items() if len(each)}
+        return {name: each for name, each in sets.items() if not is_empty(each)}
 
     def rollout(self, model: nn.Module, samples: list[Any], is_rehearsal: bool) -> list[Any]:
         """A built-in task can rehearse with samples that are as costly as any, and are had at once."""
@@ -260,23 +261,14 @@ class Task:
         return checked_sums("metrics", sums, any_shape=self.has("summarize_metrics"))
 
     def summarize_metrics(self, totals: dict[str, Tensor]) -> dict[str, float]:
-        summary = self._task.summarize_metrics(totals)
-        if not isinstance(summary, Mapping):
-            raise ConfigError(
-                f"task: summarize_metrics() returned {type(summary).__name__}, not a dict of numbers."
-            )
-        numbers = {}
-        for name, value in summary.items():
-            if (number := as_number(value)) is None:
-                raise ConfigError(
-                    f"task: '{name}' from summarize_metrics() is {value!r:.60}, not one number."
-                )
-            if str(name).partition("/")[0] == "loss":
-                raise ConfigError(
-                    f"task: summarize_metrics() cannot use the name '{name}', which is the trainer's."
-                )
-            numbers[str(name)] = number
-        return numbers
+        return checked_scores("summarize_metrics", self._task.summarize_metrics(totals))
+
+    @property
+    def scores_predictions(self) -> bool:
+        return self.has("compute_metrics") and self.has("predict")
+
+    def compute_metrics(self, predictions: list[Any]) -> dict[str, float]:
+        return checked_scores("compute_metrics", self._task.compute_metrics(predictions))
 
     def predict(self, model: nn.Module, batch: Any, samples: int) -> Sequence[Any]:
         values = self._call("predict", model, batch)
@@ -310,6 +302,16 @@ class Task:
         """Write the trained model to the folder `out`, in the form that its users load."""
         if self.has("export"):
             self._task.export(weights, out)
+
+    def preprocessors(self) -> dict[str, Any]:
+        """Tokenizers and processors, which belong beside the model. A module or a config may be another model's."""
+        return {
+            name: each
+            for name, each in getattr(self._task, "__dict__", {}).items()
+            if callable(getattr(each, "save_pretrained", None))
+            and callable(each)
+            and not isinstance(each, nn.Module | type)
+        }
 
     def _call(self, method: str, model: nn.Module, batch: Any) -> Any:
         given: dict[str, Any] = {"run": self.run} if method in self._takes_run else {}

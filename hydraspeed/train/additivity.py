@@ -32,8 +32,8 @@ _AS_A_SUM = (
     "not samples, and `penalty * len(batch)` for a term that does not depend on the samples."
 )
 _METRICS_AS_SUMS = (
-    "Return sums, such as (guess == label).sum(), which are divided for you. For an F1 or an AUC, return a "
-    "confusion matrix or a histogram of the scores, and finish it in summarize_metrics()."
+    "Return sums, such as (guess == label).sum(), which are divided for you. For an F1 or an AUC, write "
+    "predict(model, batch) and compute_metrics(predictions)."
 )
 
 

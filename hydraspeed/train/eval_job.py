@@ -62,7 +62,7 @@ class EvalJob:
         from hydraspeed.engine.checkpoint.state import restore_average
         from hydraspeed.tasks.run import Run
         from hydraspeed.train.evaluate import Evaluation
-        from hydraspeed.train.predictions import predictions
+        from hydraspeed.train.predictions import as_lines, predictions
         from hydraspeed.train.preparation import Preparation
         from hydraspeed.train.run_sync import restore_state
         from hydraspeed.train.split_check import SplitCheck
@@ -102,12 +102,16 @@ class EvalJob:
             if not workload.task.has("rollout"):  # Its run has checked it, on what its first step made.
                 findings = SplitCheck(workload, engine, self.plan, beat).of_validation(with_losses=True)
                 enforce(findings, self.plan, workload, rank.events.warn)
-            scores = {} if predicts and evaluation.is_unlabelled(limit) else evaluation.run(limit)
-            if not scores:
+            sets = {} if predicts and evaluation.is_unlabelled(limit) else evaluation.totals(limit)
+            if not (scores := evaluation.agreed_scores(sets)):
                 rank.events.warn(
                     f"counts() is 0 for every loss of '{self.split}', so there are only predictions."
                 )
-            lines = predictions(workload, engine, settings, self.plan, prepare, beat) if predicts else None
+            lines: Iterable[bytes] | None = None
+            if sets and workload.task.scores_predictions:  # Those that were scored.
+                lines = [as_lines(each.predictions) for each in sets.values()]
+            elif predicts:
+                lines = predictions(workload, engine, settings, self.plan, prepare, beat)
             if world.rank == 0:
                 self._write({"format": FORMAT, "step": step, **scores}, lines)
             else:

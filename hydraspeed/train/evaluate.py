@@ -3,7 +3,8 @@
 import copy
 import math
 from collections.abc import Callable
-from functools import partial
+from contextlib import nullcontext
+from functools import cached_property, partial
 
 from torch.utils.data import Subset
 
@@ -12,13 +13,15 @@ from hydraspeed.config.schema import Settings
 from hydraspeed.data.batches import Batches, MicroBatch, validation_requests
 from hydraspeed.data.order import derive_seed
 from hydraspeed.data.randomness import seed_everything, seed_group
-from hydraspeed.data.transfer import to_device
+from hydraspeed.data.transfer import on_host, to_device
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.state import broadcast_buffers
 from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.modes import evaluating
+from hydraspeed.tracking.memory import MB, capacity_mb
 from hydraspeed.train.coupled import CoupledPasses
 from hydraspeed.train.preparation import Preparation
+from hydraspeed.train.rollouts import with_whole_weights
 from hydraspeed.train.step_norms import Norms, norms_for
 from hydraspeed.train.sums import require_sums_for, weighted_total
 from hydraspeed.train.totals import Totals, of_all_sets
@@ -43,18 +46,27 @@ class Evaluation:
         is_plain = plan.group or workload.keeps_plain_norms(plan)
         self._norms = Norms() if is_plain else norms_for(engine, in_groups=False)
 
+    @cached_property
+    def _predicts_whole(self) -> bool:
+        """At stage 3, if there is room: generating takes as many passes as a rank's longest answer has tokens."""
+        engine, world = self._engine, self._workload.world
+        if not engine.assignment.fsdp:
+            return False
+        needed_mb = sum(each.numel() * each.element_size() for each in engine.model.parameters()) / MB
+        return not any(world.max([4 * needed_mb > capacity_mb(engine.device, world.local_size)]))
+
     def on(self, batches: Batches) -> "Evaluation":
         """With these samples in the place of each set's."""
         twin = copy.copy(self)
         twin._sets = dict.fromkeys(self._sets, batches)
         return twin
 
-    def run(self, limit: int | None) -> dict[str, float]:
-        """On the first `limit` samples of each set. The names are those of metrics.jsonl."""
-        # Rank 0's, since they decide when all ranks save and stop.
-        return self._workload.world.broadcast_object(self.scores(self.totals(limit)))
+    def agreed_scores(self, sets: dict[str, Totals]) -> dict[str, float]:
+        """Rank 0's, since they decide when all ranks save and stop. The names are those of metrics.jsonl."""
+        return self._workload.world.broadcast_object(self.scores(sets))
 
     def totals(self, limit: int | None) -> dict[str, Totals]:
+        """On the first `limit` samples of each set."""
         engine, world = self._engine, self._workload.world
         if not self._workload.scored or limit == 0:
             return {}
@@ -124,6 +136,13 @@ class Evaluation:
             metrics = task.summarize_metrics({name: total.clone() for name, total in totals.metrics.items()})
         else:
             metrics = divisors.means(totals.metrics.numbers())
+        if totals.samples and task.scores_predictions:
+            computed = task.compute_metrics(totals.predictions)
+            if taken := computed.keys() & metrics.keys():
+                raise ConfigError(
+                    f"task: both metrics() and compute_metrics() give '{min(taken)}'. Rename one."
+                )
+            metrics |= computed
         losses = divisors.means(totals.losses.numbers())
         return (
             metrics
@@ -150,6 +169,8 @@ class Evaluation:
                 step = self._prepare(read, batches)
             if not step:
                 continue
+            if task.scores_predictions:
+                totals.predicted.append([])
             with self._norms.step(step):
                 if gathers_rows:
                     own_seed = derive_seed(seed, "coupled validation", number)
@@ -174,3 +195,7 @@ class Evaluation:
             totals.losses.add(losses)
             totals.metrics.add(metrics)
             totals.counts.update(micro_batch.counts)
+        if task.scores_predictions:
+            with with_whole_weights(engine) if self._predicts_whole else nullcontext():
+                values = engine.forward(partial(task.predict, engine.model, batch, samples))
+            totals.predicted[-1] += on_host(list(values[:samples]), copy=True)

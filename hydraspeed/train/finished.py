@@ -2,12 +2,16 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hydraspeed.config.schema import Settings
 from hydraspeed.errors import ConfigError
 from hydraspeed.stored import SUMMARY, flatten
 from hydraspeed.train.saved import open_newest, saved_steps
 from hydraspeed.train.state import TrainerState
+
+if TYPE_CHECKING:
+    from hydraspeed.tasks.protocol import Task
 
 
 def require_its_result(settings: Settings) -> None:
@@ -36,16 +40,20 @@ def _change_in_data(settings: Settings, state: TrainerState) -> str | None:
     import torch
 
     from hydraspeed.data.randomness import seed_everything
-    from hydraspeed.data.signature import changes_in, describe_sets
     from hydraspeed.tasks.protocol import Task
 
     seed_everything(settings.seed, torch.device("cpu"))
-    task = Task(settings.task, settings.given_task)
-    sets = {"train": task.training_sets(), "val": task.held_out_sets("val")}
+    return change_in_data(Task(settings.task, settings.given_task), settings.seed, state)
+
+
+def change_in_data(task: "Task", seed: int, state: TrainerState) -> str | None:
+    """Since a checkpoint with this state. It builds the task's data sets."""
+    from hydraspeed.data.signature import changes_in, describe_sets
+    from hydraspeed.data.sources import sets_of
+
+    sets = {split: sets_of(task, split, seed, limit=1) for split in ("train", "val")}
     for split, then in (("train", state.sources), ("val", state.held_out)):
-        if then and (
-            changes := changes_in(then, describe_sets(task, sets[split], settings.seed, split), split)
-        ):
+        if then and (changes := changes_in(then, describe_sets(task, sets[split], seed, split), split)):
             return next(iter(changes.values()))
     return None
 

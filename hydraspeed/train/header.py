@@ -15,6 +15,11 @@ def describe(settings: Settings, plan: BatchPlan, workload: "Workload", engine: 
 
     world, held_out = workload.world, sum(each.length for each in workload.scored.values())
     names = f" ({', '.join(workload.scored)})" if any(workload.scored) else ""
+    training = (
+        "a stream for training,"
+        if workload.training.has_streams
+        else f"{workload.training.length:,} training"
+    )
     parameters = sum(map(values_in, engine.model.parameters()))
     frozen = sum(each.numel() for each in engine.model.parameters() if not each.requires_grad) / max(
         1, parameters
@@ -33,7 +38,7 @@ def describe(settings: Settings, plan: BatchPlan, workload: "Workload", engine: 
         ],
         [
             "Data",
-            f"{workload.training.length:,} training and {held_out:,} validation samples{names}",
+            f"{training} and {held_out:,} validation samples{names}",
         ],
         *map(list, workload.notices.facts.items()),
         ["Ranks", f"{world.size} on {where}" + (f", across {nodes} nodes" if nodes > 1 else "")],

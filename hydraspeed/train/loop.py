@@ -149,10 +149,8 @@ class Training:
         if not self._is_done and self._settings.schedule.warmup_steps > self._run_length.steps:
             self._rank.events.warn("This run ends before schedule.warmup_steps, and never reaches optim.lr.")
         self._run.steps, self._workload.task.run = self._run_length.steps, self._run
-        self._run.step, self._run.epoch = (
-            self._engine.steps + 1,
-            self._run_length.epoch_of(self._engine.steps + 1),
-        )
+        self._run.step = self._engine.steps + 1
+        self._run.epoch = int(self._progress.epochs_after(self._engine.steps) or 0)
 
     def _state(self) -> TrainerState:
         return replace(
@@ -199,7 +197,11 @@ class Training:
         steps = range(engine.steps + 1, 1 if self._is_done else self._run_length.steps + 1)
         order = self._progress.order()
         cost = self._workload.training.balancing_cost(settings.batch.balance)
-        requests = (training_requests(order, self._plan, rank.world.rank, step, cost=cost) for step in steps)
+        fill = self._progress.streams.filled
+        requests = (
+            fill(step, training_requests(order, self._plan, rank.world.rank, step, cost=cost))
+            for step in steps
+        )
         batches = Prefetcher(self._workload.training.load(requests, settings.data.workers, engine.device))
         # Only now may W&B start: a worker that is forked while it does would hold its pipes open, and block it.
         is_new = engine.steps == self._began_after
@@ -241,10 +243,10 @@ class Training:
         settings, rank, meter = self._settings, self._rank, self._meter
         for group, peak in zip(self._optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * rate_factor(settings.schedule, step, self._run.steps)
-        self._run.step, self._run.epoch = step, self._run_length.epoch_of(step)
         with meter.step(step, logged):
             with meter.phase("data"):
                 micro_batches = batches.take()
+                self._run.step, self._run.epoch = step, self._progress.enter(step)
             with meter.phase("forward"):
                 micro_batches = self._prepare.with_reference(
                     self._rolled_out(micro_batches), self._workload.training
@@ -336,7 +338,7 @@ class Training:
             "done" if self._is_done else "stopped",
             self._monitor,
             steps=self._engine.steps,
-            epochs=self._run_length.epochs_after(self._engine.steps),
+            epochs=self._progress.epochs_after(self._engine.steps),
             planned_tokens=self._settings.trainer.tokens,
             ended_by=self._ended_by,
             validations_since_best=self._monitor.validations_since_best,

@@ -48,11 +48,11 @@ def predictions(
                 with norms.step([micro_batch]):
                     values = engine.forward(partial(task.predict, engine.model, batch, micro_batch.samples))
                 yield from world.gather_object(
-                    world.raise_on_all(partial(_lines, values[: micro_batch.samples]))
+                    world.raise_on_all(partial(as_lines, values[: micro_batch.samples]))
                 )
 
 
-def _lines(values: Any) -> bytes:
+def as_lines(values: Any) -> bytes:
     try:
         # There and back, so that what is not finite in a tensor becomes null too.
         plain = json.loads(json.dumps(values, default=_as_list))

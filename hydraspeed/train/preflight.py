@@ -12,6 +12,7 @@ from hydraspeed.config.batch import BatchPlan
 from hydraspeed.config.schema import Settings
 from hydraspeed.data.batches import Batches, MicroBatch, Request
 from hydraspeed.data.order import Sample
+from hydraspeed.data.sources import as_held_out
 from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import ConfigError, suggest
 from hydraspeed.launch.rank import Rank
@@ -72,7 +73,10 @@ class Preflight:
         """After a step in which every loss had a count of 0."""
         if self._task.has("rollout"):  # Later ones may give it targets.
             return
-        training, world = self._workload.training, self._rank.world
+        sets = {
+            name: as_held_out(each, _SCANNED_SAMPLES) for name, each in self._workload.training_sets.items()
+        }
+        training, world = self._workload.batches_of(sets, "train"), self._rank.world
         numbers = np.unique(np.linspace(0, training.length - 1, _SCANNED_SAMPLES).astype(int))
         self._rank.heartbeat.begin("looking for a sample with a target")
         requests = (Request([Sample(0, int(number))], False) for number in numbers[world.rank :: world.size])

@@ -78,7 +78,7 @@ class Reference:
 
     def added_to(self, micro_batches: Sequence[MicroBatch], source: Batches | None) -> list[MicroBatch]:
         """With a `source`, what is fixed is computed once for each of its samples."""
-        if source is None or not self._task.reference_is_fixed:
+        if source is None or source.has_streams or not self._task.reference_is_fixed:
             outputs = self._outputs([each.batch for each in micro_batches])
         else:
             self._complete(micro_batches, source)

@@ -17,6 +17,8 @@ class TrainerState:
     shares: dict[str, int] = field(default_factory=lambda: {"": 1})
     held_out: "Described | None" = None
     reading: dict[str, Any] = field(default_factory=dict)
+    # By name: see data/stream.py.
+    streams: dict[str, Any] = field(default_factory=dict)
     samples_read: int | None = None
     tokens: float | None = None
     tokens_origin: str = "0"

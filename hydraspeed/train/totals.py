@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,15 +54,23 @@ class Totals:
     losses: TensorSums = field(default_factory=TensorSums)
     metrics: TensorSums = field(default_factory=TensorSums)
     counts: Counter[str] = field(default_factory=Counter)
+    # For compute_metrics(): a list for each round of passes.
+    predicted: list[list[Any]] = field(default_factory=list)
 
     @property
     def divisors(self) -> Counts:
         return Counts(self.counts, self.samples)
 
+    @property
+    def predictions(self) -> list[Any]:
+        return list(chain.from_iterable(self.predicted))
+
     def over_ranks(self, world: World) -> "Totals":
         counts, [samples] = NamedSums(world).all_reduce(self.counts, self.samples)
         losses, metrics = self.losses.over_ranks(world), self.metrics.over_ranks(world)
-        return Totals(int(samples), losses, metrics, Counter(counts))
+        # Within a round, rank after rank is the data set's order.
+        rounds = zip(*world.all_gather_object(self.predicted), strict=True)
+        return Totals(int(samples), losses, metrics, Counter(counts), list(chain.from_iterable(rounds)))
 
 
 def of_all_sets(sets: list[Totals]) -> tuple[Totals, bool]:
@@ -71,4 +81,5 @@ def of_all_sets(sets: list[Totals]) -> tuple[Totals, bool]:
         whole.losses.add(each.losses)
         whole.metrics.add(each.metrics if fit else {})
         whole.counts.update(each.counts)
+        whole.predicted += each.predicted
     return whole, fit

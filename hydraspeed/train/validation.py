@@ -43,7 +43,9 @@ class Validation:
         engine = self._engine
         self._rank.heartbeat.begin(f"validating after step {engine.steps}")
         with engine.averaged(), nullcontext() if counts else restoring_state(self._workload, engine):
-            line = self._evaluation.run(self._settings.trainer.eval_samples)
+            line = self._evaluation.agreed_scores(
+                self._evaluation.totals(self._settings.trainer.eval_samples)
+            )
         if not line:
             return {}
         value = line.get(self.monitor.name)

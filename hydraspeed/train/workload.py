@@ -17,6 +17,8 @@ from hydraspeed.data.batches import Batches, MicroBatch
 from hydraspeed.data.order import Sample
 from hydraspeed.data.randomness import seed_everything
 from hydraspeed.data.signature import Described, Signature, changes_in, compare, describe_sets, signature_of
+from hydraspeed.data.sources import as_held_out, checksums_of, require_same_streams, sets_of
+from hydraspeed.data.stream import Stream
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.implicit.engine import ImplicitEngine
 from hydraspeed.engine.model.blocks import compile_blocks, find_blocks, recompute
@@ -45,7 +47,7 @@ class Workload:
         self._planned_device = planned_device
         self.world = world = rank.world
         rank.heartbeat.begin("building the data sets")
-        self._excuse_compiling = rank.excuse_compiling
+        self._excuse_compiling, self.note = rank.excuse_compiling, rank.events.note
         self._key = (settings.task, settings.seed)
         self._seed, self.workers = settings.seed, settings.data.workers
         self.notices = Notices(partial(_show_progress, rank), rank.events.note, rank.heartbeat.beat)
@@ -56,10 +58,19 @@ class Workload:
             with self.notices.listening():
                 world.raise_on_all(partial(self._build_sets, settings, split) if my_turn else lambda: None)
         training, scored = self._sets["train"], self._sets[split]
+        self.training_sets = training
+        for each in training.values():
+            if isinstance(each, Stream):
+                each.beat = rank.heartbeat.beat
+        if split == "train":
+            scored = {
+                name: as_held_out(each, settings.trainer.eval_samples) for name, each in training.items()
+            }
+        require_same_streams(world, checksums_of(training) | checksums_of(scored))
         self.training = self.batches_of(training, "train")
         self.lengths = {name: len(each) for name, each in training.items()}
         self.split = split
-        self.is_cleared_for_tuning = False
+        self.is_cleared_for_tuning = self._saves_pretrained = False
         # Once an engine is built: the frozen weights that a checkpoint may leave out, and weights' fingerprints.
         self.rebuildable: list[str] = []
         self.as_built: dict[str, list[int]] = {}
@@ -80,9 +91,12 @@ class Workload:
             self.task.plan_for(self._planned_device)
         with self.task.downloading(is_first=self.world.local_rank == 0):
             # Always these, in this order: a task may draw its data from the seed, or size its model by it.
-            self._sets = {"train": self.task.training_sets(), "val": self.task.held_out_sets("val")}
-            if split not in self._sets:
-                self._sets[split] = self.task.held_out_sets(split)
+            self._sets = {
+                each: sets_of(
+                    self.task, each, self._seed, settings.trainer.eval_samples if each == split else 1
+                )
+                for each in dict.fromkeys(["train", "val", split])
+            }
 
     def batches_of(self, sets: Mapping[str, Dataset], split: str) -> Batches:
         rolls_out = self.task.has("rollout")
@@ -135,10 +149,12 @@ class Workload:
 
     @cached_property
     def provenance(self) -> dict[str, Any]:
-        """Every rank reads this."""
+        """Every rank reads this, once an engine is built."""
         task = self.task.pretrained
         own = self.world.raise_on_all(lambda: task.provenance() if task and self.world.rank == 0 else {})
-        return self.world.broadcast_object(own | {"has_export": self.task.has("export")})
+        has_export = self.task.has("export")
+        facts = {"has_export": has_export, "saves_pretrained": self._saves_pretrained and not has_export}
+        return self.world.broadcast_object(own | facts)
 
     @property
     def omits_frozen_weights(self) -> bool:
@@ -198,6 +214,7 @@ class Workload:
         loads = settings.init.path or has_results(Path(settings.output_dir))
         found = fingerprints(model, None if loads and not self.task.pretrained else self.rebuildable)
         self.rebuildable, self.as_built = self.world.broadcast_object((self.rebuildable, found))
+        self._saves_pretrained = callable(getattr(model, "save_pretrained", None))
         blocks = self.task.blocks(model)
         batch_norm.watch(model)
         self.task.set_compiled(settings.compile)

@@ -61,12 +61,8 @@ def test_an_unknown_encoding_is_named_with_its_line(tmp_path, last, message):
         validation_batch(tmp_path / "text")
 
 
-def test_a_data_set_that_can_only_be_iterated_is_refused_by_name():
-    class Stream(torch.utils.data.IterableDataset):
-        def __iter__(self):
-            yield 1
-
+def test_a_generator_is_no_data_set():
     task = Task({"_target_": "tests.toy.Toy"})
-    task._task.build_dataset = lambda split: Stream()
-    with pytest.raises(ConfigError, match="Stream, which can only be iterated"):
+    task._task.build_dataset = lambda split: (each for each in range(9))
+    with pytest.raises(ConfigError, match=r"generator, which can only be iterated.*IterableDataset"):
         task.training_sets()
