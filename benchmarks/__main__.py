@@ -21,6 +21,7 @@ NAMES = (
     "checkpoint",
     "logging_cost",
     "recipe",
+    "halving",
     "represent",
     "router",
     "chat",
