@@ -80,11 +80,12 @@ def test_the_commands_of_a_page_run_in_turn(page, project, ranks, tmp_path):
             if target:
                 (folder / target).write_text(output)
         else:
-            results = tmp_path / str(number)
+            given = (word.partition("=")[2] for word in words if word.startswith("output_dir="))
+            results = folder / next(given, tmp_path / str(number))
             smaller = ["batch.size=4", *(["task.layers=1"] if "task=" not in line else [])]
             outcome, _ = ranks(2).run(here_in, folder, *words, *SHORT, *smaller, f"output_dir={results}")
             outcome.ok()
-            assert summary(results / "0" if "optim.lr=" in line else results)["status"] == "done"
+            assert summary(results)["status"] == "done"
 
 
 @pytest.mark.parametrize("test", manual.ELSEWHERE)
