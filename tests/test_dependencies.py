@@ -12,7 +12,7 @@ from tests.commands import ROOT
 def test_every_library_that_is_imported_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    listed = [*project["dependencies"], *extras["hf"], *extras["dashboard"]]
+    listed = [*project["dependencies"], *extras["hf"], *extras["dashboard"], *extras["search"]]
     declared = {canonicalize_name(Requirement(each).name) for each in listed}
     source = "\n".join(path.read_text() for path in (ROOT / "hydraspeed").rglob("*.py"))
     imported = set(re.findall(r"^ *(?:import|from(?= \S+ import)) (\w+)", source, re.MULTILINE))

@@ -43,18 +43,18 @@ class Execution:
         self.launcher = launcher
         self._held = ExitStack()
         self._follower = Follower(job.folder)
-        self._has_work = launcher.once(job.check)
-        if not self._has_work:
+        self.has_work = launcher.once(job.check)
+        if not self.has_work:
             launcher.once(job.confirm_finished)
 
     def require_free(self) -> None:
-        if self._has_work:
+        if self.has_work:
             self.launcher.once(lambda: require_free(self.job.folder))
 
     def claim(self) -> bool:
         """Take the folder, and set it up. False if its work is finished."""
-        self._has_work = self._has_work and self.launcher.once(self._claim)
-        return self._has_work
+        self.has_work = self.has_work and self.launcher.once(self._claim)
+        return self.has_work
 
     def begin(self) -> None:
         if self.claim():
@@ -69,7 +69,7 @@ class Execution:
         job, launcher = self.job, self.launcher
         outcome: Outcome | None = Outcome("done")
         with self._held, Terminal(launcher.shows_a_bar) as terminal:
-            if self._has_work:
+            if self.has_work:
                 with self._follower.feeding(terminal.show if launcher.speaks else lambda event: None):
                     outcome = launcher.wait(job, terminal.show)
             elif launcher.speaks:

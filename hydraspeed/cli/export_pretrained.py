@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import nn
 
 from hydraspeed.config.given_task import MARK, GivenTask
@@ -17,9 +19,13 @@ from hydraspeed.launch.environment import environment
 from hydraspeed.migrations import read_config
 from hydraspeed.tasks.protocol import Task
 from hydraspeed.tasks.tensor_files import LazyTensor
-from hydraspeed.tracking.terminal import complain
+from hydraspeed.tracking.terminal import complain, say
 from hydraspeed.train.finished import change_in_data
+from hydraspeed.train.rebuilt import fingerprint
 from hydraspeed.train.state import TrainerState
+
+_ADAPTER = "adapter_model.safetensors"
+_USUAL_NAMES = ("processor", "tokenizer")
 
 
 def save_pretrained(
@@ -28,21 +34,50 @@ def save_pretrained(
     # transformers would report a new head as untrained, before its weights are loaded.
     with environment({"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}):
         task, model = _as_the_run_built_them(run, TrainerState.of(checkpoint))
-    _load(model, weights, checkpoint.values["extra"])
+    changed = _load(model, weights, checkpoint.values["extra"])
     if merge:
         if not hasattr(model, "merge_and_unload"):
             raise ConfigError(f"--merge: this run's {type(model).__name__} has no adapter to merge.")
         model = model.merge_and_unload()
-    model.save_pretrained(out)
-    saved = set(out.iterdir())
+    try:
+        model.save_pretrained(str(out))
+    except (OSError, SafetensorError):
+        raise
+    except Exception as error:
+        raise ConfigError(
+            f"task: the model's save_pretrained() has failed: {type(error).__name__}: {error}"
+        ) from None
     for path in out.glob("*.safetensors"):  # The library leaves them to their owner alone.
         path.chmod(out.stat().st_mode & 0o666)
-    for name, each in task.preprocessors().items():
-        each.save_pretrained(own := out / name)
-        # A second tokenizer, such as a teacher's, stays in a folder of its own.
-        if not any(out / path.name in saved for path in own.iterdir()):
-            saved |= {path.rename(out / path.name) for path in list(own.iterdir())}
-            own.rmdir()
+    if (out / _ADAPTER).exists():
+        _require_all_that_was_learnt(changed, out / _ADAPTER)
+    _save_preprocessors(task.preprocessors(), out)
+
+
+def _require_all_that_was_learnt(changed: Mapping[str, list[int]], adapter: Path) -> None:
+    """By value, since peft saves under other names."""
+    saved = [fingerprint([each]) for each in load_file(adapter).values()]
+    if lost := next((name for name, each in changed.items() if each not in saved), None):
+        raise ConfigError(
+            f"task: {lost} has changed in training, and is no part of the adapter. Export with --merge, or in a new "
+            "run name its module in peft's modules_to_save."
+        )
+
+
+def _save_preprocessors(named: Mapping[str, Any], out: Path) -> None:
+    """Where several have the same files, only one with the usual name is taken for the model's own."""
+    files = {}
+    for name, each in named.items():
+        each.save_pretrained(str(out / name))
+        files[name] = {path.name for path in (out / name).iterdir()}
+    for name in sorted(named, key=lambda name: (name not in _USUAL_NAMES, name)):
+        rivals = (own for other, own in files.items() if other != name and name not in _USUAL_NAMES)
+        if any(files[name] & own for own in rivals) or any((out / each).exists() for each in files[name]):
+            say(f"The task's {name} is in the folder of that name.")
+        else:
+            for each in files[name]:
+                (out / name / each).rename(out / each)
+            (out / name).rmdir()
 
 
 def _as_the_run_built_them(run: Path, state: TrainerState) -> tuple[Task, Any]:
@@ -73,10 +108,18 @@ def _change_in_data(task: Task, seed: int, state: TrainerState) -> str | None:
         return None
 
 
-def _load(model: nn.Module, weights: Mapping[str, LazyTensor], extra: Mapping[str, Any]) -> None:
-    """In the types that were trained, and with tied weights still tied."""
+def _load(
+    model: nn.Module, weights: Mapping[str, LazyTensor], extra: Mapping[str, Any]
+) -> dict[str, list[int]]:
+    """In the types that were trained, and with tied weights still tied. Returns a fingerprint of each that changes."""
     state = {name: each.read() for name, each in weights.items()}
-    for name, own in model.state_dict(keep_vars=True).items():
+    built = model.state_dict(keep_vars=True)
+    changed = {
+        name: fingerprint([each])
+        for name, each in state.items()
+        if name in built and (built[name].is_meta or not torch.equal(built[name].to(each), each))
+    }
+    for name, own in built.items():
         if (
             name in state
             and own.shape == state[name].shape
@@ -92,3 +135,4 @@ def _load(model: nn.Module, weights: Mapping[str, LazyTensor], extra: Mapping[st
         raise ConfigError(
             f"task: build_model() no longer gives the model that was trained. {error}"
         ) from None
+    return changed

@@ -69,6 +69,11 @@ class Multirun:
         planned, fixed = [], _fixed_keys(invocation.current())
         for number, overrides in _with_progress("checking job", jobs, self.speaks):
             settings, command = self._configs.settings(overrides, number), _command_of_job(overrides)
+            if Path(settings.output_dir).parent != self.folder:
+                raise ConfigError(
+                    f"output_dir: job {number} would run in {settings.output_dir}, outside {self.folder}. A multirun "
+                    "has one folder, so its name cannot depend on a swept key."
+                )
             swept = [
                 as_typed(hide_in_override(each)) for each in command.overrides if key_of(each) not in fixed
             ]
@@ -80,7 +85,8 @@ class Multirun:
 
     def begin(self, planned: Sequence[PlannedJob], identity: Mapping[str, Any]) -> None:
         once, jobs = planned[0].execution.launcher.once, {str(job.number): job.swept for job in planned}
-        once(partial(multirun_folder.check, self.folder))
+        finished = {str(job.number): job.swept for job in planned if not job.execution.has_work}
+        once(partial(multirun_folder.check, self.folder, finished))
         for job in planned:
             job.execution.require_free()
         once(partial(multirun_folder.begin, self.folder, jobs, identity))

@@ -8,6 +8,7 @@ from typing import Any
 
 from hydraspeed import ownership
 from hydraspeed.cli import invocation
+from hydraspeed.config.command import key_of
 from hydraspeed.errors import ConfigError
 from hydraspeed.files import json_file
 from hydraspeed.report.page import write_report
@@ -24,11 +25,20 @@ def wandb_group(folder: Path) -> str:
     return f"{'/'.join(folder.parts[-2:])[-100:]}-{zlib.crc32(bytes(folder)) % 2**16:04x}"
 
 
-def check(folder: Path) -> None:
-    """Writes nothing."""
+def check(folder: Path, finished: Mapping[str, list[str]]) -> None:
+    """`finished` are the swept overrides of the jobs that will not run again. Writes nothing."""
     ownership.require_ours(folder, RECORD, SUMMARY, REPORT)
     if (kind := read_record(folder).get("kind", "multirun")) != "multirun" and has_results(folder):
         raise ConfigError(f"output_dir: {folder} holds a {kind}, not a multirun. Choose another.")
+    stored = read_record(folder).get("jobs", {})
+    for name in sorted(finished.keys() & stored.keys()):
+        now = {key_of(each): each for each in finished[name]}
+        for then in stored[name]:
+            if now.get(key_of(then), then) != then:
+                raise ConfigError(
+                    f"output_dir: job {name} in {folder} has finished with {then}, and would be ranked as "
+                    f"{now[key_of(then)]}. Add new values at the end, or choose a new output_dir."
+                )
 
 
 def begin(folder: Path, jobs: Mapping[str, list[str]], identity: Mapping[str, Any]) -> None:

@@ -116,7 +116,7 @@ def _rules_of(settings: Settings) -> dict[str, Any]:
 
 def _stored_identity(folder: Path) -> dict[str, Any]:
     """Empty until a trial has got going."""
-    multirun_folder.check(folder)
+    multirun_folder.check(folder, {})
     record = read_record(folder)
     has_begun = any(has_results(folder / name) for name in record.get("jobs", ()))
     return dict(record["identity"]) if has_begun else {}

@@ -18,6 +18,7 @@ from hydraspeed.data.checksum import Checksum
 from hydraspeed.data.randomness import OwnGenerators
 from hydraspeed.engine.checkpoint.values import dump_values, load_values
 from hydraspeed.errors import ConfigError
+from hydraspeed.private.datasets import has_a_shuffle_buffer
 
 # The reader is this many samples ahead. The first of them stand for the stream in checks and in the tuner.
 AHEAD = 64
@@ -147,7 +148,7 @@ class Stream(Spool):
         self._ahead, self._snapshots = deque[Item](), deque[_Snapshot]()
         self._has_state = all(
             callable(getattr(source, name, None)) for name in ("state_dict", "load_state_dict")
-        )
+        ) and not has_a_shuffle_buffer(source)
 
     def _load(self, snapshot: _Snapshot) -> None:
         self._begin(self._rebuild())

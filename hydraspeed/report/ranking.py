@@ -40,12 +40,12 @@ class Job:
         return self.run.status == "done"
 
     @property
-    def rungs(self) -> list[float | None]:
-        """Its value at each that it has reached. In a short run, several fall on one step."""
-        values: list[float | None] = []
-        for rung, value in zip(self.run[RUNG].finite, self.run[RUNG_VALUE].values, strict=True):
-            values += [value] * (int(rung) - len(values))
-        return values
+    def rungs(self) -> list[tuple[int | None, float | None]]:
+        """Its step and value at each that it has reached. In a short run, several fall on one step."""
+        results: list[tuple[int | None, float | None]] = []
+        for (step, rung), value in zip(self.run[RUNG].points, self.run[RUNG_VALUE].values, strict=True):
+            results += [(int(step), value)] * (int(rung) - len(results))
+        return results
 
     @property
     def result(self) -> tuple[int | None, float | None]:
@@ -147,7 +147,7 @@ class Ranking:
         def place(each: Setting) -> tuple[Any, ...]:
             standing, has_result = self._standing(each), any(map(_has_a_result, each.jobs))
             mean = math.inf if each.mean is None else self._sign * each.mean
-            return not has_result, standing.has_lost, -len(standing.scores), mean
+            return not has_result, standing.has_lost, -len(standing.scores), mean, standing.scores[-1:]
 
         return sorted(self.settings, key=place) if self.is_comparable else self.settings
 
@@ -187,7 +187,7 @@ class Ranking:
                 settings = list(map(float, settings))
         found: dict[str, tuple[list[Any], list[float]]] = defaultdict(lambda: ([], []))
         for job, own in zip(jobs, settings, strict=True):
-            for rung, score in enumerate(self._scores(job), 1):
+            for rung, (score, _) in enumerate(self._scores(job), 1):
                 found[f"rung {rung}"][0].append(own)
                 found[f"rung {rung}"][1].append(self._sign * score)
         return dict(found)
@@ -213,16 +213,22 @@ class Ranking:
             **({"warnings": self.warnings} if self.warnings else {}),
         }
 
-    def _scores(self, job: Job) -> list[float]:
-        """A run that has ended early keeps its value for the rungs that are left."""
-        rungs = self.halving.rungs if self.halving else 1
-        values = job.rungs[: rungs - 1]
-        values += [job.result[1]] * (rungs - len(values)) * job.is_done
-        return [self._sign * each for each in values[: [*values, None].index(None)] if each is not None]
+    def _scores(self, job: Job) -> list[tuple[float, float]]:
+        """At each rung: its value, and the validation loss for a tie. A run that has ended early keeps its last."""
+        rungs, losses = self.halving.rungs if self.halving else 1, dict(job.run["val/loss"].points)
+        results = job.rungs[: rungs - 1]
+        results += [job.result] * (rungs - len(results)) * job.is_done
+        scores = []
+        for step, value in results:
+            if step is None or value is None:
+                break
+            scores.append((self._sign * value, losses.get(step, math.inf)))
+        return scores
 
     def _standing(self, each: Setting) -> Standing:
-        scores = list(map(statistics.fmean, zip(*map(self._scores, each.jobs), strict=False)))
-        return Standing(scores, any(job.has_lost for job in each.jobs))
+        by_rung = zip(*map(self._scores, each.jobs), strict=False)
+        means = [tuple(map(statistics.fmean, zip(*seeds, strict=True))) for seeds in by_rung]
+        return Standing(means, any(job.has_lost for job in each.jobs))
 
 
 def by_setting(jobs: list[list[str]], is_a_search: bool) -> dict[tuple[str, ...], list[int]]:

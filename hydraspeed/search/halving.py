@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Standing(NamedTuple):
     """Of one setting."""
 
-    # At each rung that it has reached. Lower is better.
-    scores: Sequence[float]
+    # At each rung that it has reached: something to sort by, of which lower is better.
+    scores: Sequence[Any]
     has_lost: bool
 
 

@@ -137,7 +137,7 @@ class Evaluation:
         else:
             metrics = divisors.means(totals.metrics.numbers())
         if totals.samples and task.scores_predictions:
-            computed = task.compute_metrics(totals.predictions)
+            computed = task.compute_metrics(copy.deepcopy(totals.predictions))
             if taken := computed.keys() & metrics.keys():
                 raise ConfigError(
                     f"task: both metrics() and compute_metrics() give '{min(taken)}'. Rename one."

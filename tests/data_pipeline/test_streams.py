@@ -1,13 +1,16 @@
 """An IterableDataset gives the batches of a plain loop over it, on any ranks and after any resume."""
 
+import copy
 import os
 import random
 import tracemalloc
-from functools import cache
+from datetime import date
+from functools import cache, partial
 from itertools import chain, count, islice, repeat
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from hypothesis import given, settings
@@ -163,6 +166,31 @@ def test_a_checksum_tells_samples_apart_but_not_their_rounding(value):
     assert of(1.0, 300.0).matches(of(1.000001, 300.0001))
     assert not of(1.0, 300.0).matches(of(1.1, 300.0))
     assert not Checksum().plus([value, 1]).plus(2).matches(Checksum().plus([value, 2]).plus(1))
+
+
+class Private:
+    __slots__ = ("_value", "me")
+
+    def __init__(self, value):
+        self._value, self.me = value, self
+
+
+@pytest.mark.parametrize(
+    "make", [Private, date.fromordinal, lambda n: {n, "a"}, lambda n: pandas.Series({"n": n, "text": "a"})]
+)
+def test_a_checksum_sees_into_any_object(make):
+    first, again, other = (Checksum().plus(make(each)) for each in (1, 1, 2))
+    assert (first.matches(again), first.matches(other)) == (True, False)
+
+
+@pytest.mark.slow
+def test_of_datasets_only_a_state_without_a_shuffle_buffer_is_trusted():
+    plain = _datasets().Dataset.from_dict({"n": list(range(9000))}).to_iterable_dataset()
+    rare = _datasets().interleave_datasets([plain, source("datasets", 900)], [0.999, 0.001], seed=0)
+    for each, is_trusted in ((plain.map(dict), True), (rare.map(dict), False)):
+        (stream := stream_of(partial(copy.deepcopy, each))).take(100)
+        resumed(partial(copy.deepcopy, each), stream, notes := [])
+        assert (not notes) == is_trusted
 
 
 class ByRank(Plain):

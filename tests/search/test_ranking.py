@@ -59,6 +59,18 @@ def test_a_run_and_a_multirun_do_not_share_a_folder(grid):
     assert snapshot(grid[0]) == before
 
 
+def test_a_job_is_ranked_where_it_is_and_as_what_it_was(tmp_path):
+    assert (
+        "cannot depend on a swept key"
+        in here(*RUN, "-m", "seed=1,2", f"output_dir={tmp_path}/${{seed}}").output
+    )
+    assert not list(tmp_path.iterdir())
+    here(*RUN, "-m", "comm=fp16,fp32", f"output_dir={tmp_path}").ok()
+    assert (
+        "has finished with comm=fp16" in here(*RUN, "-m", "comm=fp32,fp16", f"output_dir={tmp_path}").output
+    )
+
+
 def test_a_users_summary_is_left_alone(tmp_path):
     (tmp_path / "summary.json").write_text("{}")
     assert "is in the way" in here(*RUN, "-m", "seed=0,1", f"output_dir={tmp_path}").output

@@ -76,6 +76,12 @@ def test_trials_that_crash_or_diverge_lose_and_the_next_best_goes_on(tmp_path):
     assert "Job " not in here(*words).ok().output
 
 
+def test_the_validation_loss_breaks_a_tie(tmp_path):
+    words = [*TOY, "launch=debug", "trainer.steps=6", "trainer.monitor=val/even_start", "optim.lr=0,0.01"]
+    here(*words, "search=halving", f"output_dir={tmp_path}").ok()
+    assert summary(tmp_path)["best"]["overrides"] == ["optim.lr=0.01"]
+
+
 def test_if_all_fail_so_does_the_search_and_the_command_tries_them_again(tmp_path):
     words = [*SEARCH, "launch=debug", "+task.at=1", "+task.fate=crash", "seed=0,1", f"output_dir={tmp_path}"]
     for _ in range(2):

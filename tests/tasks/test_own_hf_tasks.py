@@ -71,15 +71,14 @@ class Own:
 
     def build_model(self):
         model = transformers.AutoModelForCausalLM.from_pretrained(self.base).train()
-        return (
-            peft.get_peft_model(model.float(), peft.LoraConfig(target_modules=["q_proj"]))
-            if self.lora
-            else model
-        )
+        if self.lora:
+            model = peft.get_peft_model(model.float(), peft.LoraConfig(target_modules=["q_proj"]))
+            model.base_model.model.model.norm.requires_grad_(self.lora == "and_norm")
+        return model
 
     def build_dataset(self, split):
         with open(self.path) as file:  # noqa: PTH123
-            self.tokenizer = tokenizer()
+            self.other_tokenizer, self.tokenizer = tokenizer("another"), tokenizer()
             return torch.tensor(self.tokenizer(file.read().split())["input_ids"])
 
     def losses(self, model, batch):
@@ -110,11 +109,21 @@ def test_an_adapter_is_exported_as_peft_saves_it_or_merged(tmp_path):
     assert plain_loss(tmp_path / "base") != pytest.approx(loss, rel=2e-3)
 
 
+def test_an_adapter_that_lacks_a_trained_weight_is_refused(tmp_path):
+    train(tmp_path, "+task.lora=and_norm")
+    outcome = here("export", tmp_path / "run", tmp_path / "out")
+    assert (outcome.status, "norm.weight has changed in training" in outcome.output) == (2, True)
+    assert not (tmp_path / "out" / "adapter_config.json").exists()
+
+
 def test_the_export_needs_no_data_but_refuses_other_data(tmp_path):
     loss, export = train(tmp_path), ["export", tmp_path / "run", tmp_path / "out"]
     here(*export).ok()
     assert plain_loss(tmp_path / "out") == pytest.approx(loss, rel=1e-3)
-    assert (tmp_path / "out" / "tokenizer.json").exists()
+    assert (
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
+        == tokenizer().chat_template
+    )
     assert "no adapter to merge" in here(*export, "--merge").output
     (tmp_path / "words").write_text("more four long text")
     assert "Restore the data" in here(*export).output

@@ -51,7 +51,7 @@ class Ranker:
         ]
 
     def compute_metrics(self, predictions):
-        numbers = [each["n"] for each in predictions]
+        numbers = [each.pop("n") for each in predictions]
         assert numbers == list(range(numbers[0], numbers[-1] + 1))
         return {
             "auc": auc(*([each[key] for each in predictions] for key in ("score", "label"))),
