@@ -65,7 +65,7 @@ autotune:
 
 search:
   method: null  # set by the group; null: a multirun trains every job to its end
-  factor: 3  # at each rung, one in this many settings goes on, to this many times the steps
+  factor: 3  # at each rung, one in this many settings continues; the steps double, or grow by this less one
   trials: null  # how many settings to draw, where a swept key is an interval
 
 launch:

@@ -26,8 +26,11 @@ class Halving:
         return max(2, next(power for power in count() if self.factor**power > self.settings))
 
     def divisor(self, rung: int) -> int:
-        """By which the run's length is divided to give the rung's."""
-        return int(self.factor ** (self.rungs - rung))
+        """By which the run's length is divided to give the rung's.
+
+        The steps grow more slowly than the settings shrink, since a high learning rate is behind for a long time.
+        """
+        return int(max(2, self.factor - 1) ** (self.rungs - rung))
 
     def step_of(self, rung: int, start: int, end: int) -> int:
         """For a run that begins after the step `start`."""

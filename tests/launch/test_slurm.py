@@ -211,7 +211,7 @@ def test_each_rung_of_a_search_is_one_array(tmp_path):
     output = run(*words, "optim.lr=1e-5,1e-2").ok().output
     first, second, winner = re.findall(r"SLURM job (\S+) is queued", output)
     assert (second, winner.partition("_")[0] in first) == (first.replace("_0", "_1"), False)
-    assert [summary(tmp_path / name)["steps"] for name in "01"] == [2, 6]
+    assert [summary(tmp_path / name)["steps"] for name in "01"] == [3, 6]
     assert summary(tmp_path)["best"]["folder"] == "1"
 
 

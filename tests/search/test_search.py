@@ -51,13 +51,13 @@ def steps_of(folder):
 
 
 def test_the_winner_is_bit_for_bit_the_run_alone_and_no_step_is_repeated(ranks, tmp_path):
-    words = [*TASK, "trainer.steps=18", "trainer.eval_every=5", "zero.stage=2", "checkpoint.best=true"]
+    words = [*TASK, "trainer.steps=12", "trainer.eval_every=5", "zero.stage=2", "checkpoint.best=true"]
     swept = [RATES, "optim.weight_decay=0,0.1,1", f"+task.steps={tmp_path}/steps"]
     on(ranks(2), *words, "search=halving", *swept, f"output_dir={(folder := tmp_path / 'search')}").ok()
-    assert Counter(steps_of(folder)) == {2: 6, 6: 2, 18: 1}
+    assert Counter(steps_of(folder)) == {3: 6, 6: 2, 12: 1}
     assert len((tmp_path / "steps").read_text().split()) == sum(steps_of(folder))
     first_rung = [metrics(folder / str(job))[1]["val/loss"] for job in range(9)]
-    promoted = [job for job, steps in enumerate(steps_of(folder)) if steps > 2]
+    promoted = [job for job, steps in enumerate(steps_of(folder)) if steps > 3]
     assert promoted == sorted(sorted(range(9), key=first_rung.__getitem__)[:3])
 
     best = summary(folder)["best"]
@@ -93,7 +93,7 @@ def test_if_all_fail_so_does_the_search_and_the_command_tries_them_again(tmp_pat
 def test_seeds_go_on_together_and_another_search_is_refused_there(tmp_path):
     words = [*SEARCH, "launch=debug", "optim.lr=tag(log,interval(1e-4,1e-2))", "search.trials=2", "seed=3,4"]
     here(*words, f"output_dir={tmp_path}").ok()
-    assert steps_of(tmp_path) in ([9, 9, 3, 3], [3, 3, 9, 9])
+    assert steps_of(tmp_path) in ([9, 9, 4, 4], [4, 4, 9, 9])
     before = snapshot(tmp_path)
     for change in ("search.factor=2", "search.trials=3", "trainer.steps=90", "batch.size=5", "seed=3,5"):
         outcome = here(*words, change, f"output_dir={tmp_path}")
@@ -126,7 +126,7 @@ def test_a_search_that_cannot_be_is_refused_before_it_writes(tmp_path, words, ca
 @pytest.mark.slow
 def test_after_ctrl_c_the_printed_command_goes_on_and_wandb_has_it_all(tmp_path):
     steps, folder = tmp_path / "steps", tmp_path / "search"
-    words = [*SEARCH, RATES, "launch.ranks_per_node=1", "wandb.mode=offline", "trainer.steps=300"]
+    words = [*SEARCH, RATES, "launch.ranks_per_node=1", "wandb.mode=offline", "trainer.steps=200"]
     words += [f"+task.steps={steps}", "+task.fate=interrupt", "+task.at=101", f"output_dir={folder}"]
     with Process(*words) as command:
         Path(f"{steps}.pid").write_text(str(command.process.pid))
@@ -134,8 +134,8 @@ def test_after_ctrl_c_the_printed_command_goes_on_and_wandb_has_it_all(tmp_path)
     assert (outcome.status, summary(folder)["status"]) == (130, "stopped"), outcome.output
     assert "not all jobs have finished" in here("export", folder, tmp_path / "out").output
     run(*outcome.printed_command(-1)).ok()
-    assert sorted(steps_of(folder)) == [100, 100, 300]
-    assert len(steps.read_text().split()) == 500
+    assert sorted(steps_of(folder)) == [100, 100, 200]
+    assert len(steps.read_text().split()) == 400
 
     [search] = wandb_runs(folder)
     trials = [each for job in "012" for each in wandb_runs(folder / job)]
