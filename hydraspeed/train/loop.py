@@ -1,20 +1,15 @@
 """The training loop, on one rank."""
 
 import math
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import torch
-
 from hydraspeed.config.schema import Settings
 from hydraspeed.data.batches import MicroBatch, Prefetcher, training_requests
-from hydraspeed.data.randomness import seed_everything, seed_step
-from hydraspeed.engine.implicit.engine import ImplicitEngine
+from hydraspeed.data.randomness import seed_step
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.rank import Rank
 from hydraspeed.search.halving import Rung
-from hydraspeed.tasks.modes import evaluating
 from hydraspeed.tasks.run import Run, is_table
 from hydraspeed.tracking.profile import tracing
 from hydraspeed.tracking.wandb_run import FINISH_TIMEOUT_S
@@ -34,6 +29,7 @@ from hydraspeed.train.schedule import rate_factor
 from hydraspeed.train.state import TrainerState
 from hydraspeed.train.step import Stepper, StepResult
 from hydraspeed.train.summary import write_summary
+from hydraspeed.train.task_hooks import after_step, show_a_sample
 from hydraspeed.train.updates import ZeroGradients, require_updates
 from hydraspeed.train.validation import Validation
 from hydraspeed.train.warm_start import warm_start
@@ -83,7 +79,7 @@ class Training:
                 raise
             is_a_chat = self._workload.provenance.get("has_conversations")
             if is_a_chat and self._workload.task.starts_pretrained and not engine.steps:
-                self._show_a_sample("Sample, before training")
+                show_a_sample(self._workload.task, engine, rank, "Sample, before training")
         with open_log(self._settings, self._run_length.steps, self._until, rank, group) as log:
             self._run_steps(log)
             if self._is_done:
@@ -94,7 +90,7 @@ class Training:
                 # Before W&B is finished, which can take longer than the job has left.
                 rank.heartbeat.signs.saved_for = signal
             if self._is_done:
-                self._show_a_sample("Sample")
+                show_a_sample(self._workload.task, engine, rank, "Sample")
             rank.heartbeat.excuse(FINISH_TIMEOUT_S)
         rank.heartbeat.begin(f"ending after step {engine.steps}")
         rank.world.barrier()
@@ -276,15 +272,7 @@ class Training:
 
     def _after_step(self, result: StepResult) -> None:
         engine, task = self._engine, self._workload.task
-        if task.has("after_step"):
-            # It may take its time, as when it generates samples.
-            self._rank.heartbeat.begin(f"in after_step() of step {engine.steps}")
-            engine.wait_for_params()
-            # Under autocast, arithmetic on fp32 weights would be rounded.
-            with torch.no_grad(), engine.autocast() if engine.settings.half_weights else nullcontext():
-                task.after_step(engine.model)
-            assert isinstance(engine, ImplicitEngine)
-            engine.after_edits()
+        after_step(task, engine, self._rank)
         if task.has("rollout"):
             self._zero_gradients.observe(engine.grad_norm, self._run_length.steps)
         if result.updated and engine.average is not None:
@@ -348,13 +336,6 @@ class Training:
             counts=self._workload.notices.counts or None,
             warnings=self._rank.events.warnings() or None,
         )
-
-    def _show_a_sample(self, title: str) -> None:
-        engine = self._engine
-        seed_everything(self._settings.seed, engine.device)
-        with engine.averaged(), evaluating(engine.model):
-            if text := engine.forward(lambda: self._workload.task.sample(engine.model)):
-                self._rank.events.emit("sample", title=title, text=text)
 
 
 def _is_due(step: int, every: int | None) -> bool:
