@@ -27,7 +27,7 @@ def stored(tmp_path, monkeypatch):
     return folder
 
 
-def go_on(group, folder, *words):
+def set_position(group, folder, *words):
     def in_folder():
         with contextlib.chdir(folder.parent):
             return here(*words, "task.path=text.txt", f"output_dir={folder}")
@@ -37,7 +37,7 @@ def go_on(group, folder, *words):
 
 def test_a_run_resumes_to_the_losses_that_it_would_have_had(ranks, stored):
     before = metrics(stored / "run")
-    outcome = go_on(ranks(2), stored / "run", *RUN, "trainer.steps=5")
+    outcome = set_position(ranks(2), stored / "run", *RUN, "trainer.steps=5")
     assert "Resuming after step 2" in outcome.output
     assert "candidate" not in outcome.output
     assert metrics(stored / "run")[:2] == before
@@ -78,7 +78,9 @@ def test_a_run_is_scored_and_has_a_best_step(ranks, stored):
 
 
 def test_a_new_run_goes_on_from_it(ranks, stored):
-    go_on(ranks(2), stored / "new", *TINY, "comm=fp16", "init.path=run", "init.load=all", "trainer.steps=5")
+    set_position(
+        ranks(2), stored / "new", *TINY, "comm=fp16", "init.path=run", "init.load=all", "trainer.steps=5"
+    )
     unbroken = json.loads((stored / "unbroken-losses.json").read_text())
     assert [line["train/loss"] for line in metrics(stored / "new")] == pytest.approx(unbroken[2:], rel=1e-4)
 
@@ -103,7 +105,7 @@ def test_a_folder_is_reported_on(stored, name, expected):
 
 def test_a_sweep_goes_on_to_train_with_its_winner(ranks, stored):
     best = summary(stored / "sweep")["best"]
-    outcome = go_on(ranks(2), stored / "sweep", *SWEEP, "autotune.then_train=true", "trainer.steps=1")
+    outcome = set_position(ranks(2), stored / "sweep", *SWEEP, "autotune.then_train=true", "trainer.steps=1")
     assert "candidate" not in outcome.output
     assert summary(stored / "sweep" / "train")["mbs"] == best["mbs"]
     config = here("--config-dir", "sweep", "experiment=best", "--cfg", "job").ok().output
@@ -113,7 +115,7 @@ def test_a_sweep_goes_on_to_train_with_its_winner(ranks, stored):
 def test_a_sweep_that_was_cut_short_keeps_its_measurements(ranks, stored):
     before = trials(stored / "sweep")
     (stored / "sweep" / "summary.json").unlink()
-    go_on(ranks(2), stored / "sweep", *SWEEP)
+    set_position(ranks(2), stored / "sweep", *SWEEP)
     assert [line["peak_memory_mb"] for line in trials(stored / "sweep")] == [
         line["peak_memory_mb"] for line in before
     ]

@@ -19,7 +19,7 @@ from hydraspeed.stored import CHOICE, FORMAT
 from hydraspeed.tracking.events import Events
 from hydraspeed.tracking.terminal import rate
 from hydraspeed.train import folder as folders
-from hydraspeed.train.defaults import as_it_began
+from hydraspeed.train.defaults import with_stored_settings
 from hydraspeed.train.header import half_weights_hint
 from hydraspeed.train.job import TrainingJob
 from hydraspeed.train.split_rules import tuning_refusal
@@ -58,7 +58,7 @@ class SweepJob:
             settings = space.settings(winner).model_copy(update={"output_dir": str(self.folder / "train")})
             command = self.sweep.command_for(winner)
             self._training = TrainingJob(
-                as_it_began(settings), space.ranks, command, sweep_folder=self.folder
+                with_stored_settings(settings), space.ranks, command, sweep_folder=self.folder
             )
         return self._training
 

@@ -29,7 +29,7 @@ from hydraspeed.launch.rank import Rank
 from hydraspeed.launch.run_job import outcome_for
 from hydraspeed.tasks.run import Run
 from hydraspeed.tracking import memory
-from hydraspeed.train.defaults import with_suited_rate
+from hydraspeed.train.defaults import with_default_lr
 from hydraspeed.train.evaluate import Evaluation
 from hydraspeed.train.preparation import Preparation
 from hydraspeed.train.progress import Progress
@@ -105,7 +105,7 @@ class Trial:
         ):
             real = (each for each in workload.model.parameters() if not each.is_meta)
             before = {each: each.detach().to("cpu", copy=True) for each in real}
-        engine = workload.build_engine(with_suited_rate(settings, workload))
+        engine = workload.build_engine(with_default_lr(settings, workload))
         try:
             assert engine.optimizer is not None
             if not settings.zero.delta_gather:

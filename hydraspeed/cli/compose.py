@@ -16,7 +16,7 @@ from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseExceptio
 from hydraspeed.cli import invocation, yaml_source
 from hydraspeed.cli.arguments import CONF, GROUPS, config_folders, search_path
 from hydraspeed.cli.origins import from_the_environment
-from hydraspeed.cli.stored_run import keep_as_it_began, left_out
+from hydraspeed.cli.stored_run import fill_in_stored_config, left_out
 from hydraspeed.config import secrets
 from hydraspeed.config.base import validate
 from hydraspeed.config.command import Command, key_of
@@ -25,7 +25,7 @@ from hydraspeed.errors import ConfigError, nearest, suggest
 from hydraspeed.launch.launcher import under_torchrun
 from hydraspeed.private import hydra as private
 from hydraspeed.stored import flatten
-from hydraspeed.train.defaults import as_it_began
+from hydraspeed.train.defaults import with_stored_settings
 
 # Hydra 1.3 warns without this argument, and later ones warn about it.
 VERSION_BASE: dict[str, Any] = {"version_base": "1.3"} if hydra.__version__.startswith("1.3.") else {}
@@ -99,9 +99,9 @@ def settings_from(config: DictConfig, job_number: int | None = None) -> Settings
     if given is not None:
         values["task"] = given.node()
     folder = folder if job_number is None else folder / str(job_number)
-    keep_as_it_began(values, folder)
+    fill_in_stored_config(values, folder)
     settings = _with_one_length(validate(Settings, values | {"output_dir": str(folder)}))
-    settings = as_it_began(settings.with_left_out(left_out(config, settings, invocation.current())))
+    settings = with_stored_settings(settings.with_left_out(left_out(config, settings, invocation.current())))
     secrets.note(settings.model_dump(), from_the_environment(config))
     settings.for_engine()  # Refuses settings that do not go together.
     if (

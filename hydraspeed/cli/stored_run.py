@@ -17,7 +17,7 @@ from hydraspeed.train.folder import has_results
 from hydraspeed.train.saved import run_in, saved_steps
 
 
-def keep_as_it_began(values: dict[str, Any], folder: Path) -> None:
+def fill_in_stored_config(values: dict[str, Any], folder: Path) -> None:
     """Changes the config's values in place. Faults in either config are left to the checks that follow."""
     with suppress(OSError, LookupError, TypeError, AttributeError, ConfigError):
         stored = restore(read_config(folder), folder)

@@ -45,7 +45,7 @@ class GRPO(DataTask):
     export_ignores = (*DataTask.export_ignores, "rewards")
     keeps_dropout = False
     _explicit_up_to_stage = 2
-    _rate_factor = 1 / 20
+    _lr_factor = 1 / 20
     _monitor = ("val/reward", "max")
 
     def __init__(

@@ -14,7 +14,7 @@ from hydraspeed.tasks.tensor_files import LazyTensor
 class PretrainedTask(Protocol):
     """What `hf_lm` offers beyond the public methods, for models that are large or mostly frozen."""
 
-    def suited_defaults(self) -> tuple[float, tuple[str, str]]:
+    def task_defaults(self) -> tuple[float, tuple[str, str]]:
         """A factor for the usual learning rate, and the metric to monitor with its direction."""
 
     def plan_for(self, device_type: str) -> None:

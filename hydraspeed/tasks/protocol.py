@@ -102,8 +102,8 @@ class Task:
         """Whether it keeps the contract of the engine's core. A built-in class says so, and not for subclasses."""
         return bool(stage <= vars(type(self._task)).get("_explicit_up_to_stage", -1))
 
-    def suited_defaults(self) -> tuple[float, tuple[str, str] | None]:
-        return self._task.suited_defaults() if isinstance(self._task, PretrainedTask) else (1.0, None)
+    def task_defaults(self) -> tuple[float, tuple[str, str] | None]:
+        return self._task.task_defaults() if isinstance(self._task, PretrainedTask) else (1.0, None)
 
     @property
     def starts_pretrained(self) -> bool:

@@ -14,7 +14,7 @@ from hydraspeed.engine.engine import Engine
 from hydraspeed.errors import CheckpointError, ConfigError, DiskFullError
 from hydraspeed.launch.rank import Rank
 from hydraspeed.launch.slurm.time_limit import TimeLimit
-from hydraspeed.train.rebuilt import Unchanged
+from hydraspeed.train.rebuilt import UnchangedWeights
 from hydraspeed.train.saved import newest_whole, saved_steps
 from hydraspeed.train.state import TrainerState
 from hydraspeed.train.trainable_state import TrainableState
@@ -36,7 +36,7 @@ class Checkpoints:
         self._switches = TrainableState(engine.model)
         self._omits_all_frozen = workload.omits_frozen_weights
         frozen = {name: workload.as_built[name] for name in workload.rebuildable}
-        self._unchanged = Unchanged(engine, frozen, settings)
+        self._unchanged = UnchangedWeights(engine, frozen, settings)
         self._engine = engine
         self._rank = rank
         self.time_limit = TimeLimit(settings.launch, self._run, rank, self._rough_bytes())

@@ -28,7 +28,7 @@ _PRETRAINED_RATE, _LORA_RATE = 2e-5, 2e-4
 _WARM_UP_SHARE = 5
 
 
-def as_it_began(settings: Settings) -> Settings:
+def with_stored_settings(settings: Settings) -> Settings:
     """Faults in the folder are left to the checks that follow."""
     folder = Path(settings.output_dir)
     with suppress(OSError, LookupError, ConfigError):
@@ -67,7 +67,7 @@ def settled(settings: Settings, workload: "Workload", steps: int, rank: "Rank") 
     """With what depends on the model, the run's length and the devices. Every rank calls this."""
     world, folder = rank.world, Path(settings.output_dir)
     if world.broadcast_object(folders.has_results(folder)):
-        settings = world.broadcast_object(as_it_began(settings))
+        settings = world.broadcast_object(with_stored_settings(settings))
         now = dict(flatten(settings.model_dump()))
         for key in KEPT.keys() & settings.left_out.keys():
             if now[key] != settings.left_out[key]:
@@ -75,7 +75,7 @@ def settled(settings: Settings, workload: "Workload", steps: int, rank: "Rank") 
                 rank.events.note(f"{key} stays {value}, as this run had it.")
         return settings.on_devices(world.have_bf16())
     suited = {
-        "optim.lr": _rate_for(workload),
+        "optim.lr": _default_lr(workload),
         "schedule.warmup_steps": min(settings.schedule.warmup_steps, steps // _WARM_UP_SHARE),
     }
     values: dict[str, Any] = {
@@ -93,9 +93,9 @@ def settled(settings: Settings, workload: "Workload", steps: int, rank: "Rank") 
     return settings if suited_settings is settings else stored(suited_settings, rank)
 
 
-def with_suited_rate(settings: Settings, workload: "Workload") -> Settings:
+def with_default_lr(settings: Settings, workload: "Workload") -> Settings:
     """As a new run would have it."""
-    rate = _rate_for(workload) if "optim.lr" in settings.left_out else None
+    rate = _default_lr(workload) if "optim.lr" in settings.left_out else None
     return settings if rate is None else settings.with_values({"optim.lr": rate})
 
 
@@ -114,7 +114,7 @@ def _of_the_run_at(path: Path) -> dict[str, Any]:
 
 def _monitor_for(settings: Settings, workload: "Workload") -> dict[str, str]:
     """The task's own, where its validation loss says little."""
-    keys, monitor = ("trainer.monitor", "trainer.monitor_mode"), workload.task.suited_defaults()[1]
+    keys, monitor = ("trainer.monitor", "trainer.monitor_mode"), workload.task.task_defaults()[1]
     is_open = (
         settings.left_out.get(keys[0]) == KEPT[keys[0]]
         and workload.scored
@@ -124,12 +124,12 @@ def _monitor_for(settings: Settings, workload: "Workload") -> dict[str, str]:
     return {key: each for key, each in own.items() if each != settings.left_out.get(key, each)}
 
 
-def _rate_for(workload: "Workload") -> float | None:
-    rate = _usual_rate(workload)
-    return rate and float(f"{rate * workload.task.suited_defaults()[0]:.6g}")
+def _default_lr(workload: "Workload") -> float | None:
+    rate = _pretrained_lr(workload)
+    return rate and float(f"{rate * workload.task.task_defaults()[0]:.6g}")
 
 
-def _usual_rate(workload: "Workload") -> float | None:
+def _pretrained_lr(workload: "Workload") -> float | None:
     """None unless pretrained weights are trained or adapted. A new head on a frozen body keeps the usual rate."""
     model = workload.model
     if any("lora_" in name and each.requires_grad for name, each in model.named_parameters()):

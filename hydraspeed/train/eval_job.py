@@ -128,7 +128,7 @@ class EvalJob:
                 f"task: {change}. A vocabulary, a scaling or the held-out part may go by it, so the scores could be "
                 "wrong. Restore the data."
             )
-        if twin := workload.world.broadcast_object(workload.twin_of_split()):
+        if twin := workload.world.broadcast_object(workload.duplicate_of_split()):
             raise ConfigError(
                 f"--split {self.split}: build_dataset('{self.split}') gives the same samples as "
                 f"build_dataset('{twin}'). To score those, use --split {twin}."

@@ -16,7 +16,7 @@ from hydraspeed.search.halving import Rung
 from hydraspeed.stored import SUMMARY
 from hydraspeed.tracking.events import Events
 from hydraspeed.train import folder as folders
-from hydraspeed.train.defaults import KEPT, as_it_began, stored
+from hydraspeed.train.defaults import KEPT, stored, with_stored_settings
 from hydraspeed.train.finished import require_its_result
 from hydraspeed.train.monitor import logged_rung
 from hydraspeed.train.saved import saved_steps
@@ -59,7 +59,10 @@ class TrainingJob:
         folders.check(self.folder, "run", identity, unless=self.settings.left_out)
         check_start(self.settings.init, self.folder)
         summary = read_stored(self.folder / SUMMARY)
-        return not is_finished(summary, as_it_began(self.settings).trainer) and not self._is_at_its_rung()
+        return (
+            not is_finished(summary, with_stored_settings(self.settings).trainer)
+            and not self._is_at_its_rung()
+        )
 
     def _is_at_its_rung(self) -> bool:
         return self.rung is not None and logged_rung(self.folder) >= self.rung.number
@@ -70,7 +73,7 @@ class TrainingJob:
             require_its_result(self.settings)
 
     def prepare(self) -> None:
-        settings = as_it_began(self.settings)
+        settings = with_stored_settings(self.settings)
         identity = folders.experiment_of(settings, self.ranks)
         overridden = KEPT.keys() - settings.left_out.keys()
         changed_code = folders.begin(self.folder, "run", identity, settings, self.labels, overridden)
@@ -114,7 +117,7 @@ class TrainingJob:
             with suppress(OSError, ConfigError):  # A full disk may be what ended the run.
                 warnings = self._events.warnings() or None
                 write_summary(
-                    as_it_began(self.settings),
+                    with_stored_settings(self.settings),
                     self.plan,
                     outcome.status,
                     error=outcome.error,

@@ -25,7 +25,7 @@ from hydraspeed.train.preparation import Preparation
 from hydraspeed.train.progress import Progress
 from hydraspeed.train.run_length import RunLength
 from hydraspeed.train.run_sync import Logged, restore_state, stored_state, synchronize
-from hydraspeed.train.schedule import rate_factor
+from hydraspeed.train.schedule import lr_factor
 from hydraspeed.train.state import TrainerState
 from hydraspeed.train.step import Stepper, StepResult
 from hydraspeed.train.summary import write_summary
@@ -50,7 +50,7 @@ class Training:
         self._engine = engine = workload.build_engine(settings)
         assert engine.optimizer is not None
         self._optimizer = engine.optimizer
-        self._peak_rates = [group["lr"] for group in engine.optimizer.param_groups]
+        self._peak_lrs = [group["lr"] for group in engine.optimizer.param_groups]
         self._meter = Meter(engine, rank.world, rank.events)
         passes_apart = workload.keeps_plain_norms(plan)
         self._stepper = Stepper(workload.task, engine, rank.world, settings, passes_apart=passes_apart)
@@ -237,8 +237,8 @@ class Training:
 
     def _step(self, step: int, batches: Prefetcher, logged: bool, wants_loss: bool) -> StepResult:
         settings, rank, meter = self._settings, self._rank, self._meter
-        for group, peak in zip(self._optimizer.param_groups, self._peak_rates, strict=True):
-            group["lr"] = peak * rate_factor(settings.schedule, step, self._run.steps)
+        for group, peak in zip(self._optimizer.param_groups, self._peak_lrs, strict=True):
+            group["lr"] = peak * lr_factor(settings.schedule, step, self._run.steps)
         with meter.step(step, logged):
             with meter.phase("data"):
                 micro_batches = batches.take()

@@ -99,7 +99,7 @@ class Preflight:
             findings += check.of_validation(with_losses=False)
         enforce(findings, plan, workload, self._rank.events.warn)
 
-    def _without_trace(self) -> AbstractContextManager[None]:
+    def _restoring_task_state(self) -> AbstractContextManager[None]:
         return restoring_state(self._workload, self._engine)
 
     def _tolerating(self, is_harmless: Callable[[Exception], bool]) -> AbstractContextManager[None]:
@@ -110,7 +110,7 @@ class Preflight:
         few = min(self._plan.mbs * self._plan.ranks, limit or sys.maxsize)
         names = set[str]()
         # A few samples may lack a class or a label that the metrics need. Then only the whole set can tell.
-        with self._without_trace():
+        with self._restoring_task_state():
             totals = evaluation.totals(few)
             with self._tolerating(lambda _: True):
                 names = set(evaluation.scores(totals))
@@ -124,7 +124,7 @@ class Preflight:
         self.owes_a_validation = False
 
     def _names_on_the_whole_set(self, evaluation: Evaluation) -> set[str]:
-        with self._without_trace():
+        with self._restoring_task_state():
             totals = evaluation.totals(self._settings.trainer.eval_samples)
             try:
                 return set(evaluation.scores(totals))

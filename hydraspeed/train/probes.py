@@ -26,7 +26,7 @@ from hydraspeed.engine.model.rewind import Rewind
 from hydraspeed.errors import ConfigError, TrainingError
 from hydraspeed.tasks.protocol import Task
 from hydraspeed.train.batch_norm import handled_by
-from hydraspeed.train.steady import HIGH, LOW, Mean, Steady, replaced
+from hydraspeed.train.steady import HIGH, LOW, FixedRandomness, Mean, replaced
 from hydraspeed.train.workload import Workload
 
 _MOST_LAYERS = 64
@@ -130,7 +130,7 @@ class Prober:
         return probes if own else world.broadcast_object(probes)
 
     def _call(self, collated: _Collated, samples: int, round: Round, is_steady: bool) -> Probe:
-        engine, steady = self._engine, Steady(round.uniform)
+        engine, steady = self._engine, FixedRandomness(round.uniform)
         seed_everything(round.seed, engine.device)
         self._normalized = 0
         untouched, before = _generators(), {name: each.clone() for name, each in self._state().items()}
@@ -199,7 +199,7 @@ class _SteadyCollate:
         # The generators are put back, for the reader to see whether the data set has drawn from them.
         with Rewind(nn.Module()):
             seed_everything(self.round.seed, torch.device("cpu"))
-            with (steady := Steady(self.round.uniform)).with_numpy():
+            with (steady := FixedRandomness(self.round.uniform)).with_numpy():
                 batch = self.task.collate(samples)
             return _Collated(batch, self.task.counts(batch), _generators(), steady.has_tossed, steady.in_vain)
 

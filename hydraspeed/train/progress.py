@@ -77,7 +77,7 @@ class Progress:
             changes += changes_in(state.held_out, self._held_out, "val").values()
         if change := next(iter(changes), None):
             raise ConfigError(f"task: {change}. Restore the data, or choose a new output_dir.")
-        self._go_on(DataPosition(**state.reading), state, step)
+        self._set_position(DataPosition(**state.reading), state, step)
         self.run_length = replace(self.run_length, tokens_origin=Fraction(state.tokens_origin))
         self._seek(step, state.streams)
 
@@ -97,7 +97,7 @@ class Progress:
                 start=position,
                 offsets={name: count for name, count in read.items() if name not in new},
             )
-        self._go_on(reading, state, step)
+        self._set_position(reading, state, step)
         self._seek(step, {name: each for name, each in state.streams.items() if name not in new})
         if self.tokens is not None:
             # The tokens so far count, whatever batches and data they came from.
@@ -129,7 +129,7 @@ class Progress:
         if states:
             self._workload.world.raise_on_all(lambda: self.streams.seek(step, states, self._workload.note))
 
-    def _go_on(self, reading: DataPosition, state: TrainerState, step: int) -> None:
+    def _set_position(self, reading: DataPosition, state: TrainerState, step: int) -> None:
         self._reading, self.run_length = reading, replace(self.run_length, origin=reading.origin)
         if self.tokens is not None:
             estimate = state.tokens is None  # They were not counted then.

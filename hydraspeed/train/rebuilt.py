@@ -47,7 +47,7 @@ def fingerprints(model: nn.Module, names: Iterable[str] | None = None) -> dict[s
     }
 
 
-def worth_leaving_out(model: nn.Module) -> list[str]:
+def frozen_weights_to_omit(model: nn.Module) -> list[str]:
     weights = _plain_weights(model)
     frozen = {name: each for name, each in weights.items() if not each.requires_grad}
     size = sum(each.nbytes for each in set(frozen.values()))
@@ -114,7 +114,7 @@ class _SecondBuild:
         return found
 
 
-class Unchanged:
+class UnchangedWeights:
     """Which weights are still as they were built. Every rank makes each call."""
 
     def __init__(self, engine: Engine, as_built: Mapping[str, list[int]], settings: Settings) -> None:

@@ -8,7 +8,7 @@ from hydraspeed.config.schema import ScheduleSettings, Settings
 from hydraspeed.errors import ConfigError
 
 
-def rate_factor(schedule: ScheduleSettings, step: int, steps: int) -> float:
+def lr_factor(schedule: ScheduleSettings, step: int, steps: int) -> float:
     """What the configured rate is multiplied by in `step`, which counts from 1."""
     if step <= schedule.warmup_steps:
         return step / schedule.warmup_steps
@@ -22,7 +22,7 @@ def rate_factor(schedule: ScheduleSettings, step: int, steps: int) -> float:
     return schedule.final_ratio + (1 - schedule.final_ratio) * height.get(schedule.shape, height["linear"])
 
 
-def with_rates(parameters: Iterable[Any], settings: Settings) -> Iterable[Any]:
+def with_lr_scales(parameters: Iterable[Any], settings: Settings) -> Iterable[Any]:
     """The task's parameter groups, each with the peak rate that its `lr_scale` asks for."""
     groups, rate = list(parameters), settings.optim.get("lr")
     if not groups or not all(isinstance(group, dict) for group in groups):

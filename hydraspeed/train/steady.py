@@ -54,7 +54,7 @@ class Mean(NamedTuple):
     how: str
 
 
-class Steady(TorchDispatchMode):
+class FixedRandomness(TorchDispatchMode):
     """Dropout drops nothing, noise is a constant, and a permutation is a reversal.
 
     It also notes how the results came about: the coarsest type on their way, and which of them are means.

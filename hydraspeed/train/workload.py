@@ -32,8 +32,8 @@ from hydraspeed.tasks.protocol import Task
 from hydraspeed.tasks.returned import Dataset
 from hydraspeed.train import batch_norm
 from hydraspeed.train.folder import has_results, stored_pass_size
-from hydraspeed.train.rebuilt import fingerprints, require_the_same, worth_leaving_out
-from hydraspeed.train.schedule import with_rates
+from hydraspeed.train.rebuilt import fingerprints, frozen_weights_to_omit, require_the_same
+from hydraspeed.train.schedule import with_lr_scales
 from hydraspeed.train.state import TrainerState
 
 _USUAL_SPLITS = ("val", "train")
@@ -174,7 +174,7 @@ class Workload:
         """By source, since a checkpoint with this state."""
         return changes_in(state.sources or {"": (self.training.length, [])}, self.sources, "train")
 
-    def twin_of_split(self) -> str | None:
+    def duplicate_of_split(self) -> str | None:
         """`train` or `val`, if the scored split is another name for it. Only rank 0 looks."""
         if self.split in _USUAL_SPLITS or self.world.rank:
             return None
@@ -209,7 +209,7 @@ class Workload:
         self.forget_model()
         # An object that was given to fit() may hold its model, and cannot always be had again.
         if not self.task.pretrained and settings.given_task is None:
-            self.rebuildable = worth_leaving_out(model)
+            self.rebuildable = frozen_weights_to_omit(model)
         # A checkpoint may have left out what is not frozen now.
         loads = settings.init.path or has_results(Path(settings.output_dir))
         found = fingerprints(model, None if loads and not self.task.pretrained else self.rebuildable)
@@ -233,7 +233,7 @@ class Workload:
     def build_optimizer(self, settings: Settings, model: nn.Module) -> Optimizer:
         groups = self.task.parameter_groups(model)
         if self.stored_pass_size is None:  # Format 1 knew neither rule.
-            groups = with_rates(groups, settings)
+            groups = with_lr_scales(groups, settings)
         optimizer = build("optim", settings.optim, groups)
         if not isinstance(optimizer, Optimizer):
             raise ConfigError(f"optim._target_: {settings.optim['_target_']} is not a torch.optim.Optimizer.")

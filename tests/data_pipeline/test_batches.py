@@ -10,7 +10,7 @@ from hydraspeed.config.schema import ScheduleSettings
 from hydraspeed.data.batches import Prefetcher
 from hydraspeed.data.order import Order
 from hydraspeed.data.transfer import to_device
-from hydraspeed.train.schedule import rate_factor
+from hydraspeed.train.schedule import lr_factor
 
 
 @given(st.integers(1, 60), st.integers(0, 2**40))
@@ -55,7 +55,7 @@ def test_nested_tensors_reach_the_device():
 
 def test_cosine_warms_up_and_then_falls():
     schedule = ScheduleSettings(shape="cosine", warmup_steps=2, final_ratio=0.1)
-    factors = [rate_factor(schedule, step, 6) for step in range(1, 7)]
+    factors = [lr_factor(schedule, step, 6) for step in range(1, 7)]
     assert factors == pytest.approx([0.5, 1, 1, 0.8682, 0.55, 0.2318], abs=1e-4)
 
 

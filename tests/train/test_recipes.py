@@ -13,7 +13,7 @@ from hydraspeed.data.order import Order
 from hydraspeed.optim import Muon
 from hydraspeed.tasks.gpt import GPT
 from hydraspeed.tracking.flops import flops_per_token, peak_flops
-from hydraspeed.train.schedule import rate_factor
+from hydraspeed.train.schedule import lr_factor
 from tests.commands import assert_same_run, metrics, on, summary, weights
 from tests.experiments import Classifier, command, mean_loss, points, tower
 
@@ -117,7 +117,7 @@ def test_muon_in_a_deepspeed_config(ranks):
 )
 def test_wsd(decay, expected):
     schedule = ScheduleSettings(shape="wsd", warmup_steps=2, decay_steps=decay, final_ratio=0)
-    assert [rate_factor(schedule, step, 10) for step in range(1, 11)] == expected
+    assert [lr_factor(schedule, step, 10) for step in range(1, 11)] == expected
 
 
 @pytest.mark.slow

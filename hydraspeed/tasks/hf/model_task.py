@@ -49,7 +49,7 @@ class ModelTask:
     # An objective that compares log-probabilities would compare the noise.
     keeps_dropout = True
     # Of the usual learning rate; and the metric that picks the best step, with its direction.
-    _rate_factor, _monitor = 1.0, ("val/loss", "min")
+    _lr_factor, _monitor = 1.0, ("val/loss", "min")
 
     def __new__(cls, *args: Any, **keys: Any) -> Self:
         made = super().__new__(cls)
@@ -161,8 +161,8 @@ class ModelTask:
 
     # For the trainer: see pretrained_task.py.
 
-    def suited_defaults(self) -> tuple[float, tuple[str, str]]:
-        return self._rate_factor, self._monitor
+    def task_defaults(self) -> tuple[float, tuple[str, str]]:
+        return self._lr_factor, self._monitor
 
     def plan_for(self, device_type: str) -> None:
         self._passes.planned_device = device_type

@@ -16,7 +16,7 @@ class PairTask(DataTask):
     """In a batch, each pair's chosen answer is followed by its rejected one."""
 
     keeps_dropout = False
-    _rate_factor = 1 / 20
+    _lr_factor = 1 / 20
 
     def _own_reader(self, usual: Reader) -> Reader:
         if usual.field != "text":
