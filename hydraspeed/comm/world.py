@@ -119,7 +119,7 @@ class World:
         dist.gather_object(value, values or None, dst=0, group=self.control_group)
         return values
 
-    def all_come_within(self, seconds: float, place: str) -> bool:
+    def all_arrive_within(self, seconds: float, place: str) -> bool:
         """Before a collective that a script may have begun on some ranks only. A `place` is used once."""
         store = dist.PrefixStore("rendezvous", self.control_group.get_group_store())
         deadline, pause = time.monotonic() + seconds, 1e-4
@@ -140,7 +140,7 @@ class World:
             self.control_group.get_group_store().set(f"{place}/{self.rank}", str(count))
 
     def all_reach_within(self, seconds: float, place: str, count: int) -> bool:
-        """As `all_come_within`, where the others may have announced this count and be in the collective already."""
+        """As `all_arrive_within`, where the others may have announced this count and be in the collective already."""
         self.announce(place, count)
         store, keys = self.control_group.get_group_store(), [f"{place}/{rank}" for rank in range(self.size)]
         deadline, pause = time.monotonic() + seconds, 1e-4

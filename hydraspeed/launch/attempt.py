@@ -54,7 +54,9 @@ class Attempt:
         try:
             for local_rank in range(self._node.ranks):
                 variables, threads = self._variables(local_rank), _threads_for(self._node.ranks)
-                pid = server.fork(partial(_be_a_rank, self._node_folder, Path.cwd(), variables, threads))
+                pid = server.fork(
+                    partial(_rank_entry_point, self._node_folder, Path.cwd(), variables, threads)
+                )
                 self._processes.append(psutil.Process(pid))
             self._watch(requeue)
         finally:
@@ -166,10 +168,10 @@ class Attempt:
             return self._verdict  # How the ranks ended after that is our doing.
         outcomes = [self._verdict] if self._verdict else []
         for local_rank, heartbeat in enumerate(self._heartbeats):
-            outcomes.append(heartbeat.outcome or self._silent_end(local_rank))
+            outcomes.append(heartbeat.outcome or self._outcome_from_exit_code(local_rank))
         return first_cause(outcomes)
 
-    def _silent_end(self, local_rank: int) -> Outcome:
+    def _outcome_from_exit_code(self, local_rank: int) -> Outcome:
         rank, exit_code = self._global(local_rank), self._exit_codes[local_rank]
         if self._stop.signal:
             return Outcome("stopped", signal=self._stop.signal)
@@ -188,7 +190,7 @@ class Attempt:
         return self._node.index * self._node.ranks + local_rank
 
 
-def _be_a_rank(node_folder: Path, cwd: Path, variables: dict[str, str], threads: int) -> None:
+def _rank_entry_point(node_folder: Path, cwd: Path, variables: dict[str, str], threads: int) -> None:
     # Here, because the supervisor has no use for all that a rank imports.
     from hydraspeed.launch.rank_main import main
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from hydraspeed.launch.heartbeat import Activity, Heartbeat, Signs
+from hydraspeed.launch.heartbeat import Activity, Heartbeat, HeartbeatState
 from hydraspeed.launch.job import log_path
 from hydraspeed.launch.node import Node
 from hydraspeed.launch.outcome import Outcome, first_cause
@@ -55,7 +55,8 @@ class HangWatch:
         self._stopping_s += elapsed * stopping
         beats = sum(heartbeat.signs.beats for heartbeat in self._heartbeats)
         at_work = [
-            self._is_at_work(self._heartbeats[rank], each, stopping) for rank, each in processes.items()
+            self._is_making_progress(self._heartbeats[rank], each, stopping)
+            for rank, each in processes.items()
         ]
         alive = beats != self._beats or (any(at_work) and self._stopping_s < self._timeout_s)
         progress = self._node.count_up(self._counter, int(alive))
@@ -66,7 +67,7 @@ class HangWatch:
             self.allowed_s = min(self.allowed_s, _IDLE_WHEN_STOPPING_S)
         return self._quiet_s > self.allowed_s
 
-    def _is_at_work(self, heartbeat: Heartbeat, process: psutil.Process, stopping: bool) -> bool:
+    def _is_making_progress(self, heartbeat: Heartbeat, process: psutil.Process, stopping: bool) -> bool:
         signs, now = heartbeat.signs, time.monotonic()
         if now < signs.excused_until:
             return True
@@ -118,7 +119,9 @@ def diagnose(ranks: Mapping[int, tuple[Heartbeat, psutil.Process]], folder: Path
     """Names the one of these ranks that is furthest behind. Every thread's stack goes to its rank's log."""
     suspended, offsets = set(), dict.fromkeys(ranks, 0)
     # As they are now, before a suspended rank moves on.
-    places = {rank: Signs.from_buffer_copy(heartbeat.signs) for rank, (heartbeat, _) in ranks.items()}
+    places = {
+        rank: HeartbeatState.from_buffer_copy(heartbeat.signs) for rank, (heartbeat, _) in ranks.items()
+    }
     began = time.monotonic()
     for rank, (_, process) in ranks.items():
         with suppress(OSError):

@@ -23,7 +23,7 @@ class Activity(IntEnum):
     WAITING = 2
 
 
-class Signs(ctypes.Structure):
+class HeartbeatState(ctypes.Structure):
     """Times are those of `time.monotonic`. All is 0 until the rank has started."""
 
     _fields_ = (
@@ -57,8 +57,8 @@ class Heartbeat:
         self._outcome = folder / f"outcome-{local_rank}.json"
         with (folder / f"heartbeat-{local_rank}").open("a+b", buffering=0) as file:
             # Written and not just mapped, since touching a hole on a full disk is a SIGBUS.
-            file.write(bytes(ctypes.sizeof(Signs) - file.tell()))
-            self.signs = Signs.from_buffer(mmap.mmap(file.fileno(), ctypes.sizeof(Signs)))
+            file.write(bytes(ctypes.sizeof(HeartbeatState) - file.tell()))
+            self.signs = HeartbeatState.from_buffer(mmap.mmap(file.fileno(), ctypes.sizeof(HeartbeatState)))
 
     def begin(self, doing: str, lenient_for_s: float = math.inf, allowed_s: float = 0.0) -> None:
         """Begin a phase. `doing` ends the sentence "It is ..." in a hang's message."""

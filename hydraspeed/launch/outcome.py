@@ -36,7 +36,7 @@ class Outcome:
         return {"done": 0, "refused": 2, "stopped": 128 + self.signal}.get(self.kind, 1)
 
     @property
-    def may_be_chance(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether the same work may well succeed on new ranks."""
         return self.kind in ("killed", "hung", "lost")
 

@@ -40,7 +40,7 @@ class _LogFile(io.FileIO):
 
 
 def main(node_folder: Path, cwd: Path, variables: Mapping[str, str], threads: int) -> None:
-    _become_a_new_process(cwd, variables)
+    _reset_after_fork(cwd, variables)
     _limit_threads(threads)
     rank, heartbeat = int(os.environ["RANK"]), Heartbeat(node_folder, int(os.environ["LOCAL_RANK"]))
     with StopRequest() as stop:
@@ -56,7 +56,7 @@ def main(node_folder: Path, cwd: Path, variables: Mapping[str, str], threads: in
         os._exit(int(outcome.status == "failed"))
 
 
-def _become_a_new_process(cwd: Path, variables: Mapping[str, str]) -> None:
+def _reset_after_fork(cwd: Path, variables: Mapping[str, str]) -> None:
     """Shed what a fork hands down and a new interpreter would not have."""
     os.chdir(cwd)
     os.environ.update(variables)

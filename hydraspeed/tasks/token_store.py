@@ -91,7 +91,7 @@ def made_once(
 ) -> Store:
     """`blocks` gets the facts that an earlier process came to, or none, and goes on from there."""
     if not (_whole_part(folder).get("done") and _intact_part(folder)):
-        with _alone_in(folder, lambda: waiting(_whole_part(folder))) as own:
+        with _locked_folder(folder, lambda: waiting(_whole_part(folder))) as own:
             if not (facts := _intact_part(own)).get("done"):
                 _append(own, facts, blocks(dict(facts)))
             return Store(own, folder)
@@ -198,7 +198,7 @@ def _append(folder: Path, facts: Facts, blocks: Iterator[Block]) -> None:
 
 
 @contextmanager
-def _alone_in(folder: Path, waiting: Callable[[], None]) -> Iterator[Path]:
+def _locked_folder(folder: Path, waiting: Callable[[], None]) -> Iterator[Path]:
     """The folder, once no other process writes there. A temporary one where it cannot be written to, or locked."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -154,7 +154,7 @@ class EvalJob:
 
     def recover(self, outcome: Outcome) -> bool:
         allowed = self.settings.launch.max_restarts
-        if not outcome.may_be_chance or self.restarts >= allowed:
+        if not outcome.is_transient or self.restarts >= allowed:
             return False
         self.restarts += 1
         Events(self.folder).warn(f"{outcome}. Starting again ({self.restarts} of {allowed}).")

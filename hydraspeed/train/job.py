@@ -100,7 +100,7 @@ class TrainingJob:
 
     def recover(self, outcome: Outcome) -> bool:
         allowed = self.settings.launch.max_restarts
-        if not outcome.may_be_chance or self.restarts >= allowed:
+        if not outcome.is_transient or self.restarts >= allowed:
             return False
         self.restarts += 1
         self._events.warn(f"{outcome}. Restarting from the last checkpoint ({self.restarts} of {allowed}).")

@@ -67,7 +67,7 @@ def test_ranks_draw_their_own_numbers_until_they_are_seeded(ranks):
     def draws():
         np.random.seed(0), torch.manual_seed(0)
         with mock.patch.object(Path, "write_text"), mock.patch.object(sys, "argv"):
-            rank_main._become_a_new_process(Path.cwd(), {"RANK": os.environ["RANK"]})
+            rank_main._reset_after_fork(Path.cwd(), {"RANK": os.environ["RANK"]})
         return np.random.random(), torch.rand(()).item()
 
     assert len({number for pair in ranks(2).run(draws) for number in pair}) == 4

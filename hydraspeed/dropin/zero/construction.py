@@ -308,7 +308,7 @@ def _gather_for_use(tensors: list[Any]) -> None:
     for parameter in (each for each in parameters if each in _built):
         built = _built[parameter]
         if is_sharded(parameter):
-            if not init_world().all_come_within(PATIENCE_S, f"init/{built.number}/{built.gathers}"):
+            if not init_world().all_arrive_within(PATIENCE_S, f"init/{built.number}/{built.gathers}"):
                 raise TrainingError(
                     f"zero.Init has sharded a parameter of shape {tuple(parameter.shape)}, so using it gathers it "
                     f"from all ranks, but the others did not come within {PATIENCE_S:g} s. Use it on all ranks, or "

@@ -145,7 +145,7 @@ def _edits_shared(parameters: list[Tensor], editor: int | None) -> Iterator[None
             store.delete_key("readers")
     if edited:
         world = init_world()
-        if not world.all_come_within(PATIENCE_S, place):
+        if not world.all_arrive_within(PATIENCE_S, place):
             raise TrainingError(
                 f"Rank {editor} has edited weights inside GatheredParameters, and the others did not come for them "
                 f"within {PATIENCE_S:g} s. Enter it on all ranks, and put the test of the rank inside."

@@ -154,7 +154,7 @@ class WholeAccess:
         """In a pass the others are sure to meet us. Between passes they may be waiting in the script's own barrier."""
         name = f"{'the gradient of ' if is_gradient else ''}{parameter.entry.name}"
         place = f"parameter/{self.lockstep.messages}"
-        if not self.in_pass and not self._exchange.world.all_come_within(PATIENCE_S, place):
+        if not self.in_pass and not self._exchange.world.all_arrive_within(PATIENCE_S, place):
             self.lockstep.refuse(
                 f"At ZeRO stage 3, using {name} gathers it from all ranks, but the others did not come within "
                 f"{PATIENCE_S:g} s. Use it on all ranks at the same point, or read engine.full_state_dict() on all "
