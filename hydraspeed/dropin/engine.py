@@ -109,7 +109,7 @@ class DeepSpeedEngine(Weights, nn.Module):
         # Agreed, since a rank that waited in `backward` for one that does not send there could deadlock.
         self._expected_plain_passes = self._gradients.reduce(self._plain_passes)
         self._plain_passes = 0
-        with hooks.held_back():
+        with hooks.step_hooks_suspended():
             self._applied = self._engine.step()
         show_loss_scale(self._engine, overflow=not self._applied)
         if self._applied:

@@ -75,7 +75,7 @@ class ScriptGradients:
     def uncover(self) -> None:
         """Before the engine next works on the gradients. Acts on any that the script has cleared or replaced."""
         lazy_grads = self._lazy_grads
-        changes = self._take_lazy_grads_off()
+        changes = self._remove_lazy_grads()
         if changes and not self._engine.sender.has_sent:
             for entry, gradient in changes.items():
                 scale = self._engine.loss_scale.value
@@ -172,7 +172,7 @@ class ScriptGradients:
 
     def forget(self) -> None:
         """When the step's gradients are used up, or dropped."""
-        self._take_lazy_grads_off()
+        self._remove_lazy_grads()
         self._ever_covered.clear()
         self._is_reduced = False
         self._is_unscaled, self._read_locally, self._misused = True, None, None
@@ -208,7 +208,7 @@ class ScriptGradients:
             )
         return self._zeros[form]
 
-    def _take_lazy_grads_off(self) -> dict[Entry, Tensor | None]:
+    def _remove_lazy_grads(self) -> dict[Entry, Tensor | None]:
         """Returns what the script has put in the place of any."""
         lazy_grads, self._lazy_grads = self._lazy_grads, {}
         has_sent = bool(lazy_grads) and self._engine.sender.has_sent

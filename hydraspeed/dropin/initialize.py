@@ -27,7 +27,7 @@ from hydraspeed.dropin.optimizer import require_same_optimizer, require_whole_st
 from hydraspeed.dropin.plug_ins.versions import calling_library, require_supported_caller
 from hydraspeed.dropin.schedulers import build_scheduler
 from hydraspeed.dropin.weight_files import leave_converter
-from hydraspeed.dropin.zero.construction import hand_over
+from hydraspeed.dropin.zero.construction import release_to_engine
 from hydraspeed.dropin.zero.leaves import blocks_outside_leaves
 from hydraspeed.dropin.zero.release import release
 from hydraspeed.engine.implicit.engine import ImplicitEngine
@@ -113,7 +113,7 @@ def initialize(
     release(model, built)
     # Without an optimizer, half weights need no masters, and nothing needs room for gradients.
     with _frozen(model) if built is None and settings.half_weights else nullcontext():
-        hand_over(model, half=WIRE_DTYPES[precision] if settings.half_weights else None)
+        release_to_engine(model, half=WIRE_DTYPES[precision] if settings.half_weights else None)
         core = ImplicitEngine(model, built, world, settings, blocks_outside_leaves(model))
     engine = DeepSpeedEngine(core, described, scheduler, loader, collate_fn)
     if is_answering() and world.rank == 0:

@@ -63,7 +63,7 @@ class StepHooks:
                 hook(self._optimizer, (self._optimizer,), {})
 
     @contextmanager
-    def held_back(self) -> Iterator[None]:
+    def step_hooks_suspended(self) -> Iterator[None]:
         hooks = Hooks()
         if self._optimizer is not None:
             for kind in ("pre", "post"):

@@ -71,7 +71,7 @@ class Engine:
         self.cleanup.callback(self.exchange.close)
         self.assignment, self.sharded_optimizer, self._param_sync = self._make_parts()
         self.cleanup.callback(self.assignment.remove_hooks)
-        self._give_masters(self.assignment.place_model(blocks))
+        self._assign_masters(self.assignment.place_model(blocks))
         if half is not None:
             self.cleanup.enter_context(half_weights.attached(self.table))
         self.cleanup.callback(self._param_sync.remove)
@@ -196,7 +196,7 @@ class Engine:
     def rebuild(self) -> list[Strategy]:
         """Take in what has been unfrozen, or added to the optimizer. Returns the strategies that are new."""
         self.wait_for_params()
-        return self._give_masters(self.assignment.rebuild())
+        return self._assign_masters(self.assignment.rebuild())
 
     def wait_for_params(self) -> None:
         """With `overlap`, wait for the weights that `step` has left on their way. A rank may do so alone."""
@@ -245,7 +245,7 @@ class Engine:
             ParamSync(self.table),
         )
 
-    def _give_masters(self, strategies: list[Strategy]) -> list[Strategy]:
+    def _assign_masters(self, strategies: list[Strategy]) -> list[Strategy]:
         if self.sharded_optimizer is not None:
             new = {entry for strategy in strategies for entry in strategy.entries}
             self.sharded_optimizer.add([entry for entry in self.table if entry in new])

@@ -69,7 +69,7 @@ class PlannedAccelerator(Accelerator):
         return without_dispatch_modes()
 
 
-class TwinWorld(World):
+class PlannedWorld(World):
     def transport(self, group: dist.ProcessGroup, accelerator: Accelerator) -> Transport:
         return _SilentTransport(group)
 
@@ -119,6 +119,6 @@ class _SilentTransport(Transport):
 def join(cluster: Cluster) -> World:
     """Starts the default process group, which a task may use too."""
     everyone, accelerator = start_fake_group(cluster.ranks), PlannedAccelerator(cluster.on_gpu)
-    return TwinWorld(
+    return PlannedWorld(
         0, cluster.ranks, 0, cluster.ranks_per_node, accelerator, everyone, everyone, everyone, None
     )

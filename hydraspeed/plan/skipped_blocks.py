@@ -62,10 +62,10 @@ class _Example:
         for storage in (each for reference in self._left if (each := reference()) is not None):
             twins.append(twin := fake([storage.nbytes()], torch.uint8))
             self._live.add(twin.untyped_storage())
-            weakref.finalize(storage, self._let_go, weakref.ref(twin.untyped_storage()))
+            weakref.finalize(storage, self._free_with, weakref.ref(twin.untyped_storage()))
         return _Repeat.apply(twins, args[0], *(each for each in block.parameters() if each.requires_grad))
 
-    def _let_go(self, twin: weakref.ref[UntypedStorage]) -> None:
+    def _free_with(self, twin: weakref.ref[UntypedStorage]) -> None:
         """What is not kept for the backward pass, such as autocast's cache, goes when the example's does."""
         if backward_pass() is None and (storage := twin()) is not None:
             self._live.leave_out(storage)

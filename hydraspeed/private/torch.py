@@ -192,7 +192,7 @@ def without_fsdp_hooks(modules: Sequence[Any]) -> Iterator[None]:
             table[key] = hook
 
 
-def take_fsdp_off(module: Any) -> None:
+def undo_fully_shard(module: Any) -> None:
     """Undo `fully_shard`, apart from the parameters, which the caller puts back."""
     from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
     from torch.distributed._composable_state import _module_state_mapping

@@ -200,7 +200,7 @@ def test_distributed_tensors_and_fsdp(ranks):
         with private.without_fsdp_hooks([layer]):
             layer(torch.ones(2))
             assert layer.weight is whole["weight"]
-        private.take_fsdp_off(layer)
+        private.undo_fully_shard(layer)
         assert type(layer) is nn.Linear and not layer._forward_pre_hooks and not layer._state_dict_pre_hooks
         dist.fsdp.fully_shard(layer, mesh=mesh)(torch.ones(2))
 

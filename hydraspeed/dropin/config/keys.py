@@ -124,7 +124,7 @@ _OLD_NAMES = {"bfloat16": "bf16", "bfp16": "bf16", "cpu_offload_params": "cpu_of
 
 
 @dataclass
-class Sifted:
+class ClassifiedKeys:
     honoured: dict[str, Any] = field(default_factory=dict)
     # Full names, such as zero_optimization.overlap_comm.
     without_effect: list[str] = field(default_factory=list)
@@ -133,22 +133,26 @@ class Sifted:
     foreign: list[str] = field(default_factory=list)
 
 
-def sift(values: Mapping[str, Any]) -> Sifted:
+def classify_keys(values: Mapping[str, Any]) -> ClassifiedKeys:
     """Sort the keys by the table, and raise for all that are refused, misspelt or misplaced."""
-    values, sifted, faults = dict(values), Sifted(), list[str]()
+    values, sifted, faults = dict(values), ClassifiedKeys(), list[str]()
     if isinstance(values.get("zero_optimization"), bool):
         values["zero_optimization"] = {"stage": int(values["zero_optimization"])}
     # The one key for which false asks for something.
     if values.get(_MANAGED) is False:
         faults.append(f"{_MANAGED}: {KEYS[_MANAGED].reason}")
-    sifted.honoured = _sift(values, KEYS, "", sifted, faults)
+    sifted.honoured = _classify_keys(values, KEYS, "", sifted, faults)
     if faults:
         raise ConfigError("\n".join(faults[:8]))
     return sifted
 
 
-def _sift(
-    values: Mapping[str, Any], table: Mapping[str, Any], prefix: str, sifted: Sifted, faults: list[str]
+def _classify_keys(
+    values: Mapping[str, Any],
+    table: Mapping[str, Any],
+    prefix: str,
+    sifted: ClassifiedKeys,
+    faults: list[str],
 ) -> dict[str, Any]:
     kept: dict[str, Any] = {}
     for spelling, value in values.items():
@@ -188,7 +192,7 @@ def _sift(
                     each: item for each, item in value.items() if not _is_auto(item) and item is not None
                 }
             elif verdict != HONOURED:
-                value = _sift(value, verdict, f"{name}.", sifted, faults)
+                value = _classify_keys(value, verdict, f"{name}.", sifted, faults)
             if kept.get(key) and value != {} and value != kept[key]:
                 faults.append(f"{name}: contradicts another spelling of {prefix}{key}. Keep one.")
             kept[key] = kept.get(key) or value
@@ -212,10 +216,10 @@ def _top_level_hint(key: str, values: Mapping[str, Any]) -> str | None:
     # A name where DeepSpeed has a block, as in "schedule": "cosine", is a script's.
     if match is None or (isinstance(values[key], str) and isinstance(KEYS.get(match), dict)):
         return None
-    return f"Did you mean '{match}'?" if _is_slip(word, match) else None
+    return f"Did you mean '{match}'?" if _is_typo(word, match) else None
 
 
-def _is_slip(word: str, name: str) -> bool:
+def _is_typo(word: str, name: str) -> bool:
     """Wrong letters, or a word left out. Another word, as in `gradient_accumulation_fusion`, makes another key."""
     given, meant = word.split("_"), name.split("_")
     if sorted("".join(given)) == sorted("".join(meant)):

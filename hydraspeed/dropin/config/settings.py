@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from hydraspeed.config.base import Amount, Count, Number, Positive, Section, WireType, type_name, validate
 from hydraspeed.config.engine import CommSettings, EngineSettings, LossScaleSettings
-from hydraspeed.dropin.config.keys import sift
+from hydraspeed.dropin.config.keys import classify_keys
 from hydraspeed.dropin.config.optimizer import OptimizerRecipe, Rate, read_optimizer
 from hydraspeed.dropin.config.scheduler import Schedule, TorchSchedule, read_scheduler
 from hydraspeed.errors import ConfigError
@@ -133,7 +133,7 @@ class DeepSpeedConfig:
 
 
 def interpret(values: dict[str, Any]) -> DeepSpeedConfig:
-    sifted = sift(values)
+    sifted = classify_keys(values)
     keys, idle = validate(_Keys, sifted.honoured), list(sifted.without_effect)
     engine = EngineSettings(
         clip_norm=keys.gradient_clipping or None,

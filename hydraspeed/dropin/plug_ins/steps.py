@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from hydraspeed.dropin.engine import DeepSpeedEngine
-from hydraspeed.engine.model.hooks import OfThisModel
+from hydraspeed.engine.model.hooks import ModelBoundHook
 from hydraspeed.errors import TrainingError
 
 # No script accumulates as many by its own count.
@@ -37,7 +37,7 @@ class Steps:
         # From before the script's clipping.
         self._norm: float | None = None
         me = weakref.proxy(self)
-        before_saving = OfThisModel(lambda *_: me.require_steps(after=2))
+        before_saving = ModelBoundHook(lambda *_: me.require_steps(after=2))
         weakref.finalize(self, engine.module.register_state_dict_pre_hook(before_saving).remove)
 
     def backward(self, loss: Tensor, sync_gradients: bool = True, **options: Any) -> None:

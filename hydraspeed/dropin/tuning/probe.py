@@ -56,7 +56,7 @@ class Probe:
         self._found: dict[str, Any] = {}
         self._ends: list[float] = []
         self._timings: list[Timing] = []
-        self._leave_no_traces()
+        self._track_file_writes()
         on_new_engine.append(self._watch)
         take_place()
         try:
@@ -69,7 +69,7 @@ class Probe:
             self._found["is_oom"] = outcome_for(error, int(self.variables["RANK"])).kind == "oom"
         self._end(status)
 
-    def _leave_no_traces(self) -> None:
+    def _track_file_writes(self) -> None:
         (traces := Traces(self.scratch)).follow()
 
         def noted(original: Callable[..., Any], values: Any, *args: Any, **kwargs: Any) -> Any:
@@ -78,9 +78,9 @@ class Probe:
 
         around(torch, "save")(noted)
         around(safetensors.torch, "serialize_file")(noted)
-        register_post_import_hook(self._quieten_the_trainer, "transformers.training_args")
+        register_post_import_hook(self._disable_trainer_outputs, "transformers.training_args")
 
-    def _quieten_the_trainer(self, module: Any) -> None:
+    def _disable_trainer_outputs(self, module: Any) -> None:
         @around(module.TrainingArguments, "__post_init__")
         def amended(original: Callable[..., Any], arguments: Any) -> None:
             vars(arguments).update(

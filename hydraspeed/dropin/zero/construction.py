@@ -220,13 +220,13 @@ def make_whole(parameter: Tensor) -> None:
         Init._open[-1]._whole.append(weakref.ref(parameter))
 
 
-def take_in(parameter: Tensor) -> None:
+def shard_parameter(parameter: Tensor) -> None:
     """As if it had been built under `Init`. Every rank calls this."""
     _number(parameter)
     shard([parameter])
 
 
-def hand_over(model: nn.Module, half: torch.dtype | None) -> None:
+def release_to_engine(model: nn.Module, half: torch.dtype | None) -> None:
     """For `initialize`, which would take `ds_tensor` for a user's view, and convert all weights at once."""
     for parameter in (each for each in model.parameters() if each in _built):
         vars(parameter).pop("ds_tensor", None)

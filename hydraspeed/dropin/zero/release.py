@@ -7,7 +7,7 @@ from hydraspeed.dropin.zero import construction
 from hydraspeed.dropin.zero.marks import owner_of
 from hydraspeed.engine.implicit.sharded_weights import GuardedShard
 from hydraspeed.engine.parallel.fsdp.strategy import FullySharded
-from hydraspeed.private.torch import take_fsdp_off
+from hydraspeed.private.torch import undo_fully_shard
 
 
 def release(model: nn.Module, optimizer: Optimizer | None) -> None:
@@ -29,7 +29,7 @@ def release(model: nn.Module, optimizer: Optimizer | None) -> None:
 
 def _restore(fsdp: FullySharded) -> dict[Tensor, Tensor]:
     for unit in fsdp.units:
-        take_fsdp_off(unit.module)
+        undo_fully_shard(unit.module)
     for entry, parameter in fsdp.sharded.items():
         original, whole = parameter.original, fsdp.read(entry).clone()
         original.__class__ = nn.Parameter
@@ -38,5 +38,5 @@ def _restore(fsdp: FullySharded) -> dict[Tensor, Tensor]:
         del whole
         for module, name in parameter.slots:
             module._parameters[name] = original  # type: ignore[assignment]
-        construction.take_in(original)
+        construction.shard_parameter(original)
     return {each.sharded: each.original for each in fsdp.sharded.values()}

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from hydraspeed.engine.checkpoint.parts import Holders, Part
 from hydraspeed.engine.checkpoint.reader import Checkpoint
-from hydraspeed.engine.checkpoint.trees import merge, put_together, take_apart
+from hydraspeed.engine.checkpoint.trees import extract_tensors, merge, put_together
 from hydraspeed.engine.engine import Engine
 from hydraspeed.engine.optim.optimizer import ShardedOptimizer
 from hydraspeed.engine.parameters import Entry, Master
@@ -84,7 +84,7 @@ def _capture_slots(
             not (isinstance(value, Tensor) and value.layout == torch.strided and isinstance(key, str))
             or "/" in key
         ):
-            plain[key] = take_apart(value, nested)
+            plain[key] = extract_tensors(value, nested)
         elif master.start is not None and value.shape == master.tensor.shape and key != "step":
             part = tensors.setdefault(f"optimizer/{entry.name}/{key}", Part(entry.parameter.shape))
             part.add_range(master.start, value)
@@ -180,7 +180,7 @@ def _capture_extra(
     engine: Engine, optimizer: ShardedOptimizer, extra: dict[str, Any], tensors: dict[str, Part]
 ) -> dict[str, Any]:
     world, own = engine.world, list[Tensor]()
-    skeletons = world.all_gather_object(take_apart(extra, own))
+    skeletons = world.all_gather_object(extract_tensors(extra, own))
     if not any(skeletons):
         return {}
     is_common = not optimizer.is_sharded or (

@@ -11,17 +11,17 @@ from torch import Tensor
 _TENSOR, _DEQUE = "hydraspeed.tensor", "hydraspeed.deque"
 
 
-def take_apart(tree: Any, tensors: list[Tensor]) -> Any:
+def extract_tensors(tree: Any, tensors: list[Tensor]) -> Any:
     """The tree with a mark for each tensor, which is appended to `tensors`."""
     if isinstance(tree, Tensor) and tree.layout == torch.strided:
         tensors.append(tree)
         return _TENSOR, len(tensors) - 1, tree.is_cpu
     if isinstance(tree, dict):
-        return {key: take_apart(value, tensors) for key, value in tree.items()}
+        return {key: extract_tensors(value, tensors) for key, value in tree.items()}
     if isinstance(tree, deque):
-        return _DEQUE, take_apart(list(tree), tensors), tree.maxlen
+        return _DEQUE, extract_tensors(list(tree), tensors), tree.maxlen
     if type(tree) in (list, tuple):
-        return type(tree)(take_apart(value, tensors) for value in tree)
+        return type(tree)(extract_tensors(value, tensors) for value in tree)
     return tree
 
 

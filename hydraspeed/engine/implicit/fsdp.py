@@ -57,7 +57,7 @@ class WatchedFSDP(FullySharded):
         if self.passes.is_under_way():
             return work()
         require_in_place(list(self.sharded.values()), self.lockstep)
-        self.access.take_held_edits()
+        self.access.sync_held_edits()
         return super().forward(partial(self._while_gathered, self.units[-1], work))
 
     def backward(self, loss: Tensor, last: bool, retain_graph: bool) -> None:
@@ -89,7 +89,7 @@ class WatchedFSDP(FullySharded):
 
     def reshard(self) -> None:
         super().reshard()
-        self.access.take_held_edits()
+        self.access.sync_held_edits()
 
     def write(self, entry: Entry, whole: Tensor) -> None:
         entry.parameter.copy_(whole)  # Its guard sees to held copies and to views.
@@ -129,7 +129,7 @@ class WatchedFSDP(FullySharded):
     @eager_around_the_model
     def _run_block(self, unit: Unit, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if not self.passes.in_pass:
-            self.access.take_held_edits()
+            self.access.sync_held_edits()
         return self._while_gathered(unit, partial(forward, *args, **kwargs))
 
     @eager_around_the_model

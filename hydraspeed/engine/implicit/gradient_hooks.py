@@ -26,7 +26,7 @@ def check_hooks(weights: Mapping[Tensor, Entry], may_add: bool) -> None:
         for weight, entry in weights.items():
             kinds = (
                 (weight._backward_hooks, _Checked),
-                (weight._post_accumulate_grad_hooks, _CheckedAfterwards),
+                (weight._post_accumulate_grad_hooks, _CheckedPostAccumulateHook),
             )
             for hooks, kind in kinds:
                 for key, hook in (hooks or {}).items():
@@ -78,7 +78,7 @@ class _Checked:
             )
 
 
-class _CheckedAfterwards(_Checked):
+class _CheckedPostAccumulateHook(_Checked):
     """One that gets the parameter, once its `.grad` has been added to."""
 
     def __call__(self, parameter: Any) -> None:

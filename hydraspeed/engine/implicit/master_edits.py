@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from hydraspeed.accelerator import Accelerator
 from hydraspeed.engine.implicit.watched import WatchedParameter, owners, plain, targets_of
 from hydraspeed.engine.model.half_weights import HALF_TYPES
-from hydraspeed.engine.model.hooks import Hooks, OfThisModel
+from hydraspeed.engine.model.hooks import Hooks, ModelBoundHook
 from hydraspeed.engine.parameters import Entry, ParameterTable, Shard
 from hydraspeed.errors import TrainingError
 from hydraspeed.private.torch import is_compiled, tree_map_only
@@ -44,7 +44,7 @@ class MasterEdits:
         self._weights = {each: entry for each, entry in weights.items() if each.dtype in HALF_TYPES}
         owners.update(dict.fromkeys(map(id, self._weights), self))
         self._switch(True)
-        load = OfThisModel(partial(_load_masters, self._table))
+        load = ModelBoundHook(partial(_load_masters, self._table))
         for module in self._table.model.modules():
             if not isinstance(module, torch.jit.ScriptModule) and list(module.parameters(recurse=False)):
                 self._hooks.keep(module.register_load_state_dict_pre_hook(load))

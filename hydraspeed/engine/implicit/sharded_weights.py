@@ -86,7 +86,7 @@ class _Guarded:
         return _dispatch(func, args, kwargs or {})
 
 
-class _StandsForParameter(_Guarded):
+class _ParameterProxy(_Guarded):
     __slots__ = ()
     _origin: Origin
 
@@ -98,7 +98,7 @@ class _StandsForParameter(_Guarded):
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
 
-class GuardedShard(_StandsForParameter, DTensor):
+class GuardedShard(_ParameterProxy, DTensor):
     """What the model holds between passes, and a gradient or a detached alias of that."""
 
     __slots__ = ()
@@ -115,7 +115,7 @@ class GuardedShard(_StandsForParameter, DTensor):
         return super().redistribute(*args, **kwargs)
 
 
-class OriginalParameter(_StandsForParameter, nn.Parameter):
+class OriginalParameter(_ParameterProxy, nn.Parameter):
     """The user's object from before the model was sharded."""
 
 

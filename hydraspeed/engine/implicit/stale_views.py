@@ -31,7 +31,9 @@ class StaleViews:
 
     def warn(self, table: ParameterTable) -> None:
         """Once they have."""
-        if name := next((entry.name for entry, _, _ in self._left_behind(table) if entry.has_masters), None):
+        if name := next(
+            (entry.name for entry, _, _ in self._stale_storages(table) if entry.has_masters), None
+        ):
             warnings.warn(
                 f"Something still holds a view of {name}, such as an earlier state_dict(). With half_weights or at "
                 "ZeRO stage 3 it keeps its memory, and cannot be used after the first step.",
@@ -41,7 +43,7 @@ class StaleViews:
     def retire(self, table: ParameterTable) -> None:
         """When the first update makes them stale. By then most temporary ones are gone."""
         left = defaultdict(list)
-        for entry, storage, span in self._left_behind(table):
+        for entry, storage, span in self._stale_storages(table):
             if entry.used:
                 left[storage].append((entry.name, span))
         self._before = []
@@ -55,7 +57,7 @@ class StaleViews:
                         vars(each)["_name"], each.__class__ = name, _StaleView
                         break
 
-    def _left_behind(self, table: ParameterTable) -> Iterator[tuple[Entry, UntypedStorage, range]]:
+    def _stale_storages(self, table: ParameterTable) -> Iterator[tuple[Entry, UntypedStorage, range]]:
         for original, reference, span, device in self._before:
             entry, storage = table[original], reference()
             # After a move to another device, no script expects them to follow.

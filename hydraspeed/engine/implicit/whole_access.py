@@ -107,16 +107,16 @@ class WholeAccess:
                 for each in own:
                     self.held[each] = self.fsdp.read(each.entry).clone()
             yield edited
-            self._take_edits(*self._holdings[-1])
+            self._sync_edits(*self._holdings[-1])
         finally:
             self._holdings.pop()
             for each in own:
                 self.held.pop(each, None)
 
-    def take_held_edits(self) -> None:
+    def sync_held_edits(self) -> None:
         """Before anything reads the shards. Every rank calls this."""
         for holding in reversed(self._holdings):
-            self._take_edits(*holding)
+            self._sync_edits(*holding)
 
     def require_none_held(self) -> None:
         """Before the shards change, which the held copies would then undo."""
@@ -126,7 +126,7 @@ class WholeAccess:
             )
 
     @torch.no_grad()
-    def _take_edits(
+    def _sync_edits(
         self, parameters: list[ShardedParameter], editor: int, edited: list[ShardedParameter]
     ) -> None:
         self.lockstep.meet(f"the edits of the gathered {parameters[0].entry.name}")

@@ -85,7 +85,7 @@ class Hooks:
         return self._accumulators[parameter] is not before
 
 
-class OfThisModel:
+class ModelBoundHook:
     """A hook that does nothing in a copy of the model."""
 
     def __init__(self, hook: Callable[..., None] | None = None) -> None:
@@ -96,7 +96,7 @@ class OfThisModel:
             self._hook(*arguments)
 
     def __reduce__(self) -> Any:
-        return OfThisModel, ()
+        return ModelBoundHook, ()
 
 
 def eager(function: F) -> F:

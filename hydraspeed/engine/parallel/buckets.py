@@ -191,7 +191,7 @@ class FlatGradients:
     def has_unsent(self) -> bool:
         if self._reduced:
             for index in range(len(self.parameters)):
-                self._take_in_if_replaced(index, {})
+                self._copy_in_if_replaced(index, {})
         return self.is_behind
 
     def restore_views(self) -> None:
@@ -222,7 +222,7 @@ class FlatGradients:
     def pack(self, bucket: int, is_first: bool, in_flight: InFlight) -> tuple[Tensor, Keep]:
         self._reopen(bucket)
         for index in self.layout.members[bucket]:
-            self._take_in_if_replaced(index, in_flight)
+            self._copy_in_if_replaced(index, in_flight)
         self._reduced.add(bucket)
         values = cut(self._flat, self.layout.buckets[bucket])
         if len(padding := self._padding[bucket]):
@@ -236,7 +236,7 @@ class FlatGradients:
     def wait_for_means(self) -> None:
         pass
 
-    def _take_in_if_replaced(self, index: int, in_flight: InFlight) -> None:
+    def _copy_in_if_replaced(self, index: int, in_flight: InFlight) -> None:
         if not self._holds_view(index):
             self.before_arrival(index, in_flight)
             self.after_arrival(index)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from hydraspeed.accelerator import Wait
-from hydraspeed.engine.model.hooks import Hooks, OfThisModel
+from hydraspeed.engine.model.hooks import Hooks, ModelBoundHook
 from hydraspeed.engine.parameters import Entry, ParameterTable
 from hydraspeed.private.torch import before_compiling
 
@@ -100,9 +100,9 @@ class ParamSync:
         for module in self._modules:
             # As `compile_blocks` does it. Such a block waits for all its own weights, and no others.
             if "forward" in vars(module):
-                self._hooks.keep(module.register_forward_pre_hook(OfThisModel(self._enter_block)))
+                self._hooks.keep(module.register_forward_pre_hook(ModelBoundHook(self._enter_block)))
                 self._hooks.keep(
-                    module.register_forward_hook(OfThisModel(self._leave_block), always_call=True)
+                    module.register_forward_hook(ModelBoundHook(self._leave_block), always_call=True)
                 )
 
     def _enter_block(self, block: nn.Module, *_: Any) -> None:

@@ -10,7 +10,7 @@ _MOST_SITUATIONS = 64
 
 
 @dataclass
-class _Experience:
+class _PlanHistory:
     plan: list[Collective] = field(default_factory=list)
     # How often in a row the pass has gone so, and how often it must have. Each wrong plan raises that fourfold.
     times: int = 0
@@ -20,7 +20,7 @@ class _Experience:
 class Plans:
     def __init__(self, lockstep: Lockstep) -> None:
         self._lockstep = lockstep
-        self._experiences: dict[Hashable, _Experience] = {}
+        self._experiences: dict[Hashable, _PlanHistory] = {}
         self._previous: Hashable = None
 
     @contextmanager
@@ -28,7 +28,7 @@ class Plans:
         """What a pass has to gather depends on what the one before it has left gathered."""
         if len(self._experiences) > _MOST_SITUATIONS:
             self._experiences.clear()
-        known = self._experiences.setdefault((kind, variant, self._previous), _Experience())
+        known = self._experiences.setdefault((kind, variant, self._previous), _PlanHistory())
         trusted, self._previous = known.times >= known.needed, (kind, variant)
         record = self._lockstep.begin_pass(f"the start of a {kind} pass", known.plan if trusted else ())
         yield
