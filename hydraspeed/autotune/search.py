@@ -167,14 +167,14 @@ class Search:
                 return
 
     def _is_level(self, lower: Candidate, upper: Candidate) -> bool:
-        def seems_so() -> bool:
+        def is_on_plateau() -> bool:
             return self._evidence.speed(upper) < self._evidence.speed(lower) * (1 + self._rules.plateau)
 
-        if upper.mbs < 2 * lower.mbs or not seems_so():
+        if upper.mbs < 2 * lower.mbs or not is_on_plateau():
             return False
-        return self._is_hopeless(upper) or (self._try(upper) and seems_so())
+        return self._cannot_win(upper) or (self._try(upper) and is_on_plateau())
 
-    def _is_hopeless(self, candidate: Candidate) -> bool:
+    def _cannot_win(self, candidate: Candidate) -> bool:
         best = self._best(self._variant_sizes[candidate.variant].candidates)
         return self._evidence.speed(candidate) * _HOPELESS < self._evidence.speed(best)
 
@@ -214,7 +214,7 @@ class Search:
             doubtful = [
                 each
                 for each in near
-                if self._evidence.times_measured(each) < 2 and not self._is_hopeless(each)
+                if self._evidence.times_measured(each) < 2 and not self._cannot_win(each)
             ]
             if not doubtful:
                 return

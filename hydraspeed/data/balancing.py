@@ -28,11 +28,11 @@ def balance_by_length(costs: Sequence[float], ranks: int) -> list[int]:
         if left > 1:
             heapq.heappush(loads, (load + costs[position], left - 1, rank))
     if ranks > 1 and room[-1] and room[0] <= _LARGEST_SWAPPED_SHARE:
-        _even_out(shares, costs)
+        _swap_to_balance(shares, costs)
     return [position for share in shares for position in sorted(share, key=lambda each: (-costs[each], each))]
 
 
-def _even_out(shares: list[list[int]], costs: Sequence[float]) -> None:
+def _swap_to_balance(shares: list[list[int]], costs: Sequence[float]) -> None:
     """By swaps between the heaviest share and the lightest."""
     values = np.asarray(costs, dtype=np.float64)
     totals = np.array([values[share].sum() for share in shares])

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.hf import passes
 from hydraspeed.tasks.hf.data_task import DataTask
-from hydraspeed.tasks.hf.prompts import Asked, PromptReader, with_records
+from hydraspeed.tasks.hf.prompts import PromptReader, PromptSample, with_records
 from hydraspeed.tasks.hf.reader import Reader
-from hydraspeed.tasks.hf.rewards import Answered, Rewards
+from hydraspeed.tasks.hf.rewards import Completions, Rewards
 from hydraspeed.tasks.notices import notices
 from hydraspeed.tasks.run import Run
 from hydraspeed.tasks.text import require_number, require_positive
@@ -76,8 +76,8 @@ class GRPO(DataTask):
     def _own_reader(self, usual: Reader) -> Reader:
         return PromptReader(usual.field, usual.ignored, answer_tokens=self._max_new_tokens)
 
-    def _full_sample(self, context: int) -> Asked:
-        return Asked([0] * max(1, context - self._max_new_tokens), "", {})
+    def _full_sample(self, context: int) -> PromptSample:
+        return PromptSample([0] * max(1, context - self._max_new_tokens), "", {})
 
     def build_dataset(self, split: str) -> Any:
         if self._rewards is None:
@@ -99,14 +99,14 @@ class GRPO(DataTask):
                 notices().facts["Rewards"] = fact
         return sets.get("", sets)
 
-    def rollout(self, model: nn.Module, samples: list[Asked], run: Run) -> list[Group]:
+    def rollout(self, model: nn.Module, samples: list[PromptSample], run: Run) -> list[Group]:
         assert self._rewards is not None
         prompts = [each.tokens for each in samples]
         answers = self.generate(
             model, prompts, run, self._generations, self._max_new_tokens, self._temperature
         )
         answered = [
-            Answered(asked, own, self.tokenizer.batch_decode(own, skip_special_tokens=True), {})
+            Completions(asked, own, self.tokenizer.batch_decode(own, skip_special_tokens=True), {})
             for asked, own in zip(samples, answers, strict=True)
         ]
         parts = self._rewards(answered, run)
@@ -120,7 +120,7 @@ class GRPO(DataTask):
         run.log({"answers": _table(answered[0], {name: each[0] for name, each in by_name.items()})})
         return groups
 
-    def _rehearse_rollout(self, model: nn.Module, samples: list[Asked]) -> list[Group]:
+    def _rehearse_rollout(self, model: nn.Module, samples: list[PromptSample]) -> list[Group]:
         prompts = [each.tokens + [0] * (self._longest_prompt - len(each.tokens)) for each in samples]
         self._rehearse_generate(model, prompts, self._generations, self._max_new_tokens)
         answers = [[0] * self._max_new_tokens] * self._generations
@@ -202,7 +202,7 @@ def _log(run: Run, groups: list[Group], by_name: dict[str, NDArray[np.float64]])
             run.log({name: known.mean()}, weight=len(known))
 
 
-def _table(group: Answered, rewards: dict[str, NDArray[np.float64]]) -> list[dict[str, Any]]:
+def _table(group: Completions, rewards: dict[str, NDArray[np.float64]]) -> list[dict[str, Any]]:
     prompt = group.asked.prompt
     text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
     columns = {"answer": group.texts} | {name: each.tolist() for name, each in rewards.items()} | group.extras

@@ -152,7 +152,7 @@ def test_a_prompt_goes_through_the_model_once(model, tmp_path):
 def test_an_implicit_prompt_is_trls(chosen, rejected):
     if chosen and rejected and chosen[0] == rejected[0]:
         expected = trl.extract_prompt({"chosen": chosen, "rejected": rejected})
-        assert pairs._taken_apart([chosen, rejected]) == (
+        assert pairs._split_common_prompt([chosen, rejected]) == (
             expected["prompt"],
             [expected["chosen"], expected["rejected"]],
         )

@@ -7,7 +7,7 @@ import pytest
 
 from hydraspeed.tasks.hf import fields
 from hydraspeed.tasks.hf.conversations import BadRecord
-from hydraspeed.tasks.hf.earlier import record_as_then
+from hydraspeed.tasks.hf.earlier import record_by_earlier_rules
 from hydraspeed.tasks.hf.records import record_of
 from tests.tasks.tiny_models import turns
 
@@ -158,4 +158,4 @@ def test_no_text_is_dropped_in_silence():
     ],
 )
 def test_a_stored_run_reads_as_it_began(row, expected):
-    assert said(row, "text", False, read=record_as_then) == expected
+    assert said(row, "text", False, read=record_by_earlier_rules) == expected

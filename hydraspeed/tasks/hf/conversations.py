@@ -73,7 +73,7 @@ class Fields:
         """By its flags."""
         learnt = True
         while (name := self.find(fields.FLAGS)) is not None:
-            flag = fields.truth(value := self.left.pop(name))
+            flag = fields.as_bool(value := self.left.pop(name))
             # These two may be a class and a score.
             if flag is None and (key_of(name) not in ("label", "loss") or isinstance(value, list)):
                 raise BadRecord(

@@ -36,7 +36,7 @@ def _kind_of(path: Path, key: str, csv_as_text: bool) -> Kind:
     return "csv" if named == "csv" and not csv_as_text else "text"
 
 
-def record_as_then(row: Any, field: str, in_csv: bool) -> Record:
+def record_by_earlier_rules(row: Any, field: str, in_csv: bool) -> Record:
     """The field won over every layout, names had one spelling, and every answer without a weight was learnt."""
     if not isinstance(row, Mapping):
         return record_of(row, field)

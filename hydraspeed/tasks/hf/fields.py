@@ -100,21 +100,21 @@ def strings_in(value: Any) -> Iterator[str]:
             pending += each.values() if isinstance(each, Mapping) else each
 
 
-def may_matter(name: object, value: Any) -> bool:
+def may_hold_training_text(name: object, value: Any) -> bool:
     """Whether a field that nothing reads may hold text that was meant for the model."""
     if is_metadata(name):
         return False
     return any(_is_part(name) or _PROSE.search(each, 0, 2000) for each in strings_in(value))
 
 
-def truth(value: Any) -> bool | None:
+def as_bool(value: Any) -> bool | None:
     """Of a flag, which a table holds as text."""
     return _TRUTH.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
 
 
 def is_like_a_flag(name: object, value: Any) -> bool:
     """Or like a list of them, one for each turn."""
-    flag = False if isinstance(value, list) and value else truth(value)
+    flag = False if isinstance(value, list) and value else as_bool(value)
     # skip_training is one, and skip_formatting is not.
     words = set(_words(name))
     if flag and words - _KEEPING_OUT[True] - {"is"} and words.isdisjoint(_KEEPING_OUT[False]):

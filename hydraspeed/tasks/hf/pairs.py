@@ -66,7 +66,7 @@ class _PairLayout(RecordLayout):
         framing = {own.find([key], or_blank=True) for key in (*fields.SYSTEM, *fields.CONTEXT[:1])}
         is_plain = are_texts and not framing - {None, question}
         if question is None:
-            prompt, answers = _taken_apart(
+            prompt, answers = _split_common_prompt(
                 answers if are_texts else [as_messages(each, "assistant") for each in answers]
             )
         elif holds_messages(own.left[question]):
@@ -112,7 +112,7 @@ def _no_turns(cause: str) -> BadRecord:
     )
 
 
-def _taken_apart(answers: list[Any]) -> tuple[Content, list[Content]]:
+def _split_common_prompt(answers: list[Any]) -> tuple[Content, list[Content]]:
     """An implicit prompt is what the two begin with. A space before the first difference is the answers'."""
     chosen, rejected = answers
     shortest = min(len(chosen), len(rejected))

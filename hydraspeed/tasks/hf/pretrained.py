@@ -58,11 +58,11 @@ class Pretrained:
         config, library = self._whole_config, _transformers()
         kind = type(config)
         # BERT and its kin load as causal models, and then see the very tokens that they are to predict.
-        looks_ahead = kind in library.MODEL_FOR_MASKED_LM_MAPPING and not any(
+        is_not_causal = kind in library.MODEL_FOR_MASKED_LM_MAPPING and not any(
             getattr(config, flag, False) for flag in ("is_decoder", "causal")
         )
-        looks_ahead |= self._strict and _looks_ahead(config.get_text_config())
-        if looks_ahead or kind not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
+        is_not_causal |= self._strict and _is_not_causal(config.get_text_config())
+        if is_not_causal or kind not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ConfigError(f"task.model: {self.name} is a {config.model_type} model, which is not causal.")
         return config.get_text_config()
 
@@ -335,7 +335,7 @@ class Pretrained:
             ) from None
 
 
-def _looks_ahead(config: Any) -> bool:
+def _is_not_causal(config: Any) -> bool:
     """Whether a token's logits depend on later ones, as in a decoder that was made into an embedding model."""
     return (
         config.model_type in ("cpmant", "prophetnet", "xlnet")

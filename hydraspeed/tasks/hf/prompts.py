@@ -40,7 +40,7 @@ class Question(NamedTuple):
     columns: dict[str, Any]
 
 
-class Asked(NamedTuple):
+class PromptSample(NamedTuple):
     """A sample."""
 
     tokens: list[int]
@@ -123,10 +123,10 @@ class Prompts:
     def __len__(self) -> int:
         return len(self._samples)
 
-    def __getitem__(self, index: int) -> Asked:
+    def __getitem__(self, index: int) -> PromptSample:
         prompt, columns = json.loads(self._records[self._samples.number(index)].tobytes())
         tokens = token_ids(self._samples[index][:-1]).tolist()
-        return Asked(tokens, prompt, dict.fromkeys(self.columns) | columns)
+        return PromptSample(tokens, prompt, dict.fromkeys(self.columns) | columns)
 
     def content_digest(self) -> int:
         return int(self._samples.content_digest() ^ self._records.facts["checksums"][0])

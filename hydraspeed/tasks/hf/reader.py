@@ -111,7 +111,7 @@ class Reader:
 
     def record(self, row: Any, ignored: Collection[str], file: DataFile) -> Record:
         if self.is_earlier:
-            return earlier.record_as_then(row, self.field, file.kind == "csv")
+            return earlier.record_by_earlier_rules(row, self.field, file.kind == "csv")
         return record_of(row, self.field, ignored)
 
     def format(self, pretrained: Pretrained, template: str | None) -> Format:

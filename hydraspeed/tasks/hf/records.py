@@ -57,12 +57,12 @@ def record_of(row: Any, field: str = "text", ignored: Collection[str] = ()) -> R
         hint = suggest(field, map(str, row))
         raise BadRecord(f" has no field '{field}'. {hint} A conversation has {_LAYOUTS}.", "task.field")
     text = text_of(own.left.pop(chosen), f"'{chosen}'", "task.field")
-    if fields.truth(own.take(["train"])) is False:
+    if fields.as_bool(own.take(["train"])) is False:
         text = ""
     answer = own.find(fields.ANSWER) if field == "text" else None
     if (
         answer is not None
-        and fields.may_matter(answer, own.left[answer])
+        and fields.may_hold_training_text(answer, own.left[answer])
         and not _is_in(own.left[answer], text)
     ):
         raise BadRecord(
@@ -98,7 +98,9 @@ def holds_messages(value: Any) -> bool:
 
 def unread(own: Fields) -> dict[str, int]:
     return {
-        str(name): sum(map(len, fields.strings_in(value))) if fields.may_matter(name, value) else 0
+        str(name): sum(map(len, fields.strings_in(value)))
+        if fields.may_hold_training_text(name, value)
+        else 0
         for name, value in own.left.items()
         if any(fields.strings_in(value))
     }
@@ -201,7 +203,9 @@ class RecordLayout:
         return messages_of([{"role": role, "content": self._text(name)}], name, ())
 
     def _require_no_other_text(self, messages: list[Message]) -> None:
-        others = {name: each for name, each in self._own.left.items() if fields.may_matter(name, each)}
+        others = {
+            name: each for name, each in self._own.left.items() if fields.may_hold_training_text(name, each)
+        }
         if not others:
             return
         whole = "\n".join(f"{each['content']}\n{each.get(fields.THOUGHTS[0], '')}" for each in messages)

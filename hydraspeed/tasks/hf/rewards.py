@@ -20,15 +20,15 @@ from numpy.typing import NDArray
 
 from hydraspeed.errors import ConfigError, TrainingError
 from hydraspeed.tasks.hf.fields import key_of
-from hydraspeed.tasks.hf.prompts import Asked
+from hydraspeed.tasks.hf.prompts import PromptSample
 from hydraspeed.tasks.notices import notices
 from hydraspeed.tasks.run import Run, as_number
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
-class Answered(NamedTuple):
-    asked: Asked
+class Completions(NamedTuple):
+    asked: PromptSample
     tokens: list[list[int]]
     texts: list[str]
     # What the rewards have added to the table of answers: a value for each, by the column's name.
@@ -65,7 +65,7 @@ class Rewards:
                         f"{', '.join((*_ALWAYS_GIVEN[:3], *columns))} by keyword."
                     )
 
-    def __call__(self, groups: Sequence[Answered], run: Run) -> NDArray[np.float64]:
+    def __call__(self, groups: Sequence[Completions], run: Run) -> NDArray[np.float64]:
         """By prompt, answer and function. NaN where one has returned None."""
         calls = [(name, group) for group in groups for name in self._functions]
         results = [self._call(name, group, run) for name, group in calls]
@@ -81,7 +81,7 @@ class Rewards:
         """One for the run, since a reward's client may be bound to it."""
         return asyncio.Runner()
 
-    def _call(self, name: str, group: Answered, run: Run) -> Any:
+    def _call(self, name: str, group: Completions, run: Run) -> Any:
         from transformers import TrainerState
 
         asked, function = group.asked, self._functions[name]
@@ -124,8 +124,8 @@ def _imported(name: Any) -> Callable[..., Any]:
     return found
 
 
-async def _awaited(results: list[Any], calls: list[tuple[str, Answered]], run: Run) -> list[Any]:
-    async def one(result: Any, call: tuple[str, Answered]) -> Any:
+async def _awaited(results: list[Any], calls: list[tuple[str, Completions]], run: Run) -> list[Any]:
+    async def one(result: Any, call: tuple[str, Completions]) -> Any:
         with _calling(*call, run):
             return await result if inspect.isawaitable(result) else result
 
@@ -133,7 +133,7 @@ async def _awaited(results: list[Any], calls: list[tuple[str, Answered]], run: R
 
 
 @contextmanager
-def _calling(name: str, group: Answered, run: Run) -> Iterator[None]:
+def _calling(name: str, group: Completions, run: Run) -> Iterator[None]:
     # So that a reward which draws random numbers gives the same on any rank.
     seed = zlib.crc32(repr((run.seed, run.step, group.asked.tokens, name)).encode())
     for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
@@ -147,7 +147,7 @@ def _calling(name: str, group: Answered, run: Run) -> Iterator[None]:
         raise _fault(name, group, f"raised {type(error).__name__}: {error}{place}") from None
 
 
-def _checked(result: Any, name: str, group: Answered) -> list[float]:
+def _checked(result: Any, name: str, group: Completions) -> list[float]:
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple):
         raise _fault(name, group, f"returned {result!r:.60}, not a list with a number for each answer")
@@ -163,7 +163,7 @@ def _checked(result: Any, name: str, group: Answered) -> list[float]:
     return numbers
 
 
-def _fault(name: str, group: Answered, what: str) -> TrainingError:
+def _fault(name: str, group: Completions, what: str) -> TrainingError:
     prompt = group.asked.prompt
     text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
     shown = text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"

@@ -174,7 +174,7 @@ def _kind_by_content(file: DataFile) -> Kind:
     if first.startswith((b"PAR1\x15", b"ARROW1", b"\xff\xff\xff\xff")):
         return "parquet" if first.startswith(b"PAR1") else "arrow"
     start = next(file.chunks(), "").lstrip()[: 1 << 16]
-    if _JSON_START.match(start) and not _goes_on_as_text(start):
+    if _JSON_START.match(start) and not _continues_as_text(start):
         return "json"
     # Markdown has tables and lists of its own.
     if file.name.endswith(".md") or start.startswith("|"):
@@ -190,7 +190,7 @@ def _kind_by_content(file: DataFile) -> Kind:
     return "yaml" if is_list and (is_named or _is_layout([*keys, ""])) else "text"
 
 
-def _goes_on_as_text(start: str) -> bool:
+def _continues_as_text(start: str) -> bool:
     """As an article does that opens with an example."""
     with suppress(ValueError, RecursionError):
         rest = start[json.JSONDecoder(strict=False).raw_decode(start)[1] :].lstrip("\ufeff \t\n,")

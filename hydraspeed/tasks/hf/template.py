@@ -42,14 +42,14 @@ class Template:
 
     def render(self, messages: Sequence[Message], tools: list[Any] | None = None, **options: Any) -> str:
         text = self._apply(messages, tools, **options)
-        if messages[-1]["role"] != "assistant" or not self._borrowed_ending:
+        if messages[-1]["role"] != "assistant" or not self._next_speaker_token:
             return text
         if "tool_calls" not in messages[-1]:
-            return text + self._borrowed_ending
+            return text + self._next_speaker_token
         # After a call, the next speaker is the tool.
         answered = self.attempt([*messages, {"role": "tool", "content": _QUESTION}], tools)
         token = self._special.match(answered, len(text)) if answered.startswith(text) else None
-        return text + (token[0] if token else self._borrowed_ending)
+        return text + (token[0] if token else self._next_speaker_token)
 
     def _apply(self, messages: Sequence[Message], tools: list[Any] | None = None, **options: Any) -> str:
         import jinja2
@@ -195,7 +195,7 @@ class Template:
         return min((text.removesuffix(each) for each in self._leads), key=len)
 
     @cached_property
-    def _borrowed_ending(self) -> str:
+    def _next_speaker_token(self) -> str:
         """Where nothing follows a last answer, as with GLM: the token of the next speaker, at which the model stops."""
         inner, final = (_between(self._apply(each), _ANSWER, _QUESTION) for each in (_PAIR * 2, _PAIR))
         return token[0] if not final and (token := self._special.match(inner)) else ""

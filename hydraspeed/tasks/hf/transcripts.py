@@ -121,7 +121,7 @@ class Transcripts:
     def _require_known_keys(self) -> None:
         for number, message in enumerate(self._chat.messages, 1):
             for name in (name for name in message if name not in _KNOWN):
-                if fields.may_matter(name, message[name]) and not self._template.mentions(name):
+                if fields.may_hold_training_text(name, message[name]) and not self._template.mentions(name):
                     raise BadRecord(
                         f": message {number} has text in '{name}', which the chat template does not write: "
                         f"{shown(message[name])}. Put it into the content. {way_out(name)}"
