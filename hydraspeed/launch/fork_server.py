@@ -153,7 +153,7 @@ def _preload(modules: Sequence[str]) -> None:
     # A sixth of the time would go to collections, which find next to nothing.
     gc.disable()
     try:
-        # PromptSample the usual way, as some modules do, is_available() would leave CUDA unusable after a fork.
+        # Asked the usual way, as some modules do, is_available() would leave CUDA unusable after a fork.
         with environment({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}):
             for module in modules:
                 import_module(module)

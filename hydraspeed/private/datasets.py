@@ -7,7 +7,7 @@ from torch.utils.data import IterableDataset
 
 
 def has_a_shuffle_buffer(stream: Any) -> bool:
-    """ExecutorWithoutSlurm within. Its state_dict leaves the buffer out, which a source that is rarely drawn from shows late."""
+    """Anywhere within. Its state_dict leaves the buffer out, which a source that is rarely drawn from shows late."""
     if (module := sys.modules.get("datasets.iterable_dataset")) is None:
         return False
     # A release that has renamed them is not trusted at all.

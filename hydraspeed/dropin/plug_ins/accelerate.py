@@ -38,7 +38,7 @@ def amend_states(accelerate: Any) -> None:
 
     @around(accelerate.state.AcceleratorState, "__init__")
     def with_use_cpu_too(original: Original, state: Any, *args: Any, **kwargs: Any) -> Any:
-        """PromptSample for the CPU, it would drop the plug-in without a word."""
+        """Asked for the CPU, it would drop the plug-in without a word."""
         if kwargs.get("deepspeed_plugin") is None:
             return original(state, *args, **kwargs)
         if kwargs.pop("cpu", False) or accelerate.utils.parse_flag_from_env("ACCELERATE_USE_CPU"):

@@ -117,7 +117,7 @@ def _run_twin(
             2 + len(_GRADIENT_SIZES), *small[parameter].shape, generator=generator, device="cpu"
         )
         small[parameter].data.copy_(0.1 * values[0])
-        # FixedRandomness in direction, or an optimizer that estimates its own rate would never raise it.
+        # Steady in direction, or an optimizer that estimates its own rate would never raise it.
         gradients[parameter] = ((values[1] + 0.3 * values[2:]) * (1 + number)).to(small[parameter])
     twin = _twin(optimizer, small, crop)
     masters = {each: crop(small[each]) if on_copies else small[each] for each in held}

@@ -71,7 +71,7 @@ class HubModel:
         return self.folder.name
 
     def commit_under(self, variables: Mapping[str, str]) -> str:
-        """PromptSample in a process of its own, since the client reads its address and its cache's as it is imported."""
+        """Asked in a process of its own, since the client reads its address and its cache's as it is imported."""
         if re.fullmatch("[0-9a-f]{40}", self.revision or ""):
             return str(self.revision)
         done = subprocess.run(
