@@ -15,14 +15,14 @@ defaults:
   - override hydra/hydra_logging: hydraspeed
 
 batch:
-  size: null  # samples in one step over all ranks; null: mbs × gas × ranks if both are set, else 32
-  mbs: null  # most samples in one forward pass on one rank; auto: tune first; null: from size and gas
-  gas: null  # passes in one step; null: from size and mbs, else 1
+  size: null  # the global batch: samples in one step over all ranks; null: mbs × gas × ranks if both are set, else 32
+  mbs: null  # the micro-batch size: most samples in one forward pass on one rank; auto: tune first; null: from size and gas
+  gas: null  # gradient accumulation steps; null: from size and mbs, else 1
   group_size: null  # samples interact, as in BatchNorm or mixup, within groups of this many, each one forward pass; null: the whole step
-  balance: true  # balance a step's samples over ranks and passes by cost, where the data set has sample_cost
+  balance: true  # balance a step's samples over ranks and micro-batches by length, where the data set has sample_cost
 
 comm:
-  dtype: auto  # the gradients' type on the wire
+  dtype: auto  # the wire type: that of the gradients between ranks; set by the group
   bucket_mb: null  # size of the buckets in which gradients leave, counted in fp32; null: from the model and device
   algorithm: auto  # scaled: block-scaled and summed in fp32; allreduce: a plain cast and the backend's sum
   prescale: false  # allreduce only: divide by the rank count before sending
@@ -30,7 +30,7 @@ comm:
 
 backward:
   retain_graph: false  # one backward pass for each loss, over a single forward graph
-  recompute: false  # keep only each block's input, and compute its activations again in the backward pass
+  recompute: false  # gradient checkpointing: keep only each block's input, and recompute its activations
   recompute_fraction: 1.0  # with recompute, the share of the blocks that are computed again, from the first
   combine: sum  # or pcgrad: project conflicting gradients apart before adding them
   clip_norm: 1.0  # largest global norm of a step's gradient; null: no clipping
@@ -38,18 +38,18 @@ backward:
   loss_weights: {}  # weight by loss name, 1 where none is given
 
 zero:
-  stage: 0  # what is sharded over the ranks. 1: optimizer state; 2: gradients too; 3: weights too
-  shard_size: null  # shard within groups of this many ranks, or node, and replicate across them; null: all ranks
+  stage: 0  # what is sharded over the ranks. 0: nothing, as in DDP; 1: optimizer state; 2: gradients too; 3: weights too, as in FSDP
+  shard_size: null  # hybrid sharding: within groups of this many ranks, or node, and replicate across them; null: all ranks
   offload: null  # cpu: keep the shards in host memory, and update them there
   overlap: true  # at stages 1 and 2, gather the new weights under the next forward pass, with the same result
   delta_gather: false  # with half weights at stages 1 and 2, send only how the weights changed, without loss
 
-precision: fp32  # or bf16 or fp16: the type that passes compute in; auto: bf16 with half weights on a GPU that has bf16, else fp32
-half_weights: ${hydraspeed.default:false}  # keep and send the weights in that type too, with fp32 masters for those that are trained
+precision: fp32  # or bf16 or fp16, for mixed precision; auto: bf16 with half weights on a GPU that has bf16, else fp32
+half_weights: ${hydraspeed.default:false}  # keep and send the weights in that type too, with fp32 master weights for those that are trained
 compile: false  # torch.compile each of the model's repeated blocks
 
 autotune:
-  search: null  # grid: try every size; fast: climb, then narrow down; null: no sweep
+  search: null  # set by the group. grid: try every size; fast: climb, then narrow down
   sizes: balanced  # balanced: one size for each gas, same global batch; capped: DeepSpeed's rule
   sweep: []  # further dimensions, written as overrides with several values
   prune: false  # try a memory-saving variant only at sizes that did not fit without it
@@ -77,7 +77,7 @@ launch:
   env: {}  # environment variables for the ranks
 
 data:
-  workers: 0  # loader processes for each rank; 0: the rank loads its own batches
+  workers: 0  # DataLoader workers for each rank; 0: the rank loads its own batches
   weights: {}  # the share of each named training set, in samples; by default in proportion to their lengths
 
 trainer:
@@ -90,7 +90,7 @@ trainer:
   eval_samples: null  # most validation samples to use; null: all; 0: no validation
   monitor: val/loss  # the metric that picks a run's best step and a multirun's winner
   monitor_mode: min  # or max: whether a lower or a higher value is better
-  patience: null  # end the run, as done, after this many validations in a row without a new best
+  patience: null  # early stopping: end the run, as done, after this many validations in a row without a new best
   profile: false  # write a torch.profiler trace of three steps to logs/trace-rank-N.json
 
 checkpoint:

@@ -1,2 +1,2 @@
-# Less memory for more time: the activations of repeated blocks are computed twice.
+# Gradient checkpointing: the activations of repeated blocks are computed twice.
 recompute: true

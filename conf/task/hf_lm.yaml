@@ -2,7 +2,7 @@
 _target_: hydraspeed.tasks.hf_lm.FineTuning
 model: distilbert/distilgpt2  # a name on the Hugging Face Hub, or a folder with a model and its tokenizer
 revision: null  # the Hub model's branch, tag or commit; null: main. The run stores the commit, and stays on it
-path: null  # a file, a folder or a pattern of texts or conversations, or a mapping from names to those; null: the documentation that Python itself ships
+path: null  # a file, a folder or a pattern of texts or conversations, or a mapping from names to those; null: Python's own documentation
 val_path: null  # the same for validation; null: the end of task.path
 val_fraction: 0.1  # without val_path: the share of the samples, at the end, that is kept for validation
 field: text  # the field that holds a record's text, where it has one

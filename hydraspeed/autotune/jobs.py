@@ -121,7 +121,7 @@ class SweepJob:
         if self.training and (outcome.kind in ("done", "oom")):
             return self.training.final_message(outcome)
         if outcome.kind != "done":
-            return f"To go on:\n  {self.command.into(self.folder)}"
+            return f"To resume:\n  {self.command.into(self.folder)}"
         assert self.sweep.winner is not None
         command, where = (
             self.sweep.command_for(self.sweep.winner),
@@ -235,7 +235,7 @@ class AutoBatchJob:
         cache.write(key, smaller.mbs)
         self.untuned.restarts -= outcome.kind != "oom"
         events.warn(
-            f"{str(outcome).splitlines()[0]}\nGoing on with batch.mbs={smaller.mbs} and the same global batch."
+            f"{str(outcome).splitlines()[0]}\nResuming with batch.mbs={smaller.mbs} and the same global batch."
         )
         return True
 

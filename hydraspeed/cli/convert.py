@@ -108,7 +108,7 @@ def _optimizer(config: DeepSpeedConfig, overlay: _Overlay) -> None:
             )
         recipe = replace(recipe, arguments={"lr": rate, **arguments, "match_adamw": False})
         overlay.differences.append(
-            "Muon takes the matrices in the model's blocks, where DeepSpeed goes by names."
+            "Muon takes the matrices in the model's blocks, where DeepSpeed picks by name."
         )
     if recipe.name.lower() in (*_OPTIM_OPTIONS, "muon"):
         overlay.groups["optim"] = recipe.name.lower()
@@ -175,7 +175,7 @@ def _rates(plan: WarmupLR, overlay: _Overlay) -> float:
         if peak:
             overlay.set("schedule", final_ratio=_fraction(low / peak, "warmup_min_lr"))
         else:
-            overlay.differences.append(f"The rate decays to 0, not to {low:g}.")
+            overlay.differences.append(f"The learning rate decays to 0, not to {low:g}.")
     return low
 
 

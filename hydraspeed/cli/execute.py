@@ -75,7 +75,7 @@ class Execution:
             elif launcher.speaks:
                 say(f"The work in {job.folder} is already finished.")
         if outcome is None:
-            say(f"The job goes on by itself. Its results will be in {job.folder}")
+            say(f"The job keeps running. Its results will be in {job.folder}")
             if launcher.signal:
                 raise JobFailed(Outcome("stopped", signal=launcher.signal))
         elif outcome.kind == "done":

@@ -88,7 +88,7 @@ def _as_the_run_built_them(run: Path, state: TrainerState) -> tuple[Task, Any]:
         task = Task(config["task"], GivenTask.stored_in(run) if MARK in config["task"] else None)
         if change := _change_in_data(task, config["seed"], state):
             raise ConfigError(
-                f"task: {change}, and the model's labels or tokenizer may go by it. Restore the data."
+                f"task: {change}, and the model's labels or tokenizer may depend on it. Restore the data."
             )
         seed_everything(config["seed"], cpu)
         return task, task.build_model()

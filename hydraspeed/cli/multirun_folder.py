@@ -70,7 +70,7 @@ def conclude(folder: Path) -> Ranking:
         raise ConfigError(f"Cannot write {folder / SUMMARY}: {error.strerror}.") from None
     has_failed = any(job.status == "failed" for job in ranking.jobs)
     if ranking.status == "stopped" or (has_failed and not (ranking.halving and ranking.winner)):
-        complain(f"To go on with all jobs that are not finished:\n  {invocation.current().into(folder)}", "")
+        complain(f"To resume all jobs that are not finished:\n  {invocation.current().into(folder)}", "")
     return ranking
 
 

@@ -133,7 +133,7 @@ def _require_the_same(folder: Path, identity: dict[str, Any], unless: Iterable[s
         raise ConfigError(
             f"output_dir: {folder} holds another search, so it was left as it is:\n"
             + "".join(f"  {change}\n" for change in changes)
-            + "Undo the change to go on with it, or choose a new output_dir. One trial goes on alone in its folder."
+            + "Undo the change to resume it, or choose a new output_dir. One trial can be resumed in its own folder."
         )
 
 
@@ -148,7 +148,7 @@ def _retry_if_all_failed(folder: Path) -> None:
 def _due(folder: Path) -> tuple[int, list[int]] | None:
     ranking = Ranking(folder)
     if not ranking.is_comparable:
-        raise ConfigError(f"search=halving cannot go on: {ranking.why_no_winner}.")
+        raise ConfigError(f"search=halving cannot continue: {ranking.why_no_winner}.")
     return ranking.due and (ranking.due[0], sorted(int(job.name) for job in ranking.due[1]))
 
 

@@ -8,11 +8,11 @@ Train a PyTorch model on every local device or on a SLURM cluster, and find the 
 
 Usage: hydraspeed [train] [GROUP=OPTION ...] [KEY=VALUE ...] [FLAG ...]
        hydraspeed eval DIR          score a checkpoint, and write its predictions
-       hydraspeed plan ...          predict memory and traffic at each stage, before you queue
+       hydraspeed plan ...          predict memory and traffic at each ZeRO stage
        hydraspeed verify ...        compare a few steps with plain PyTorch's
-       hydraspeed exec SCRIPT ...   run a DeepSpeed script unchanged
+       hydraspeed exec SCRIPT ...   run a DeepSpeed, Trainer, Accelerate or TRL script unchanged
        hydraspeed report DIR        write DIR/report.html
-       hydraspeed export DIR OUT    write a checkpoint's weights to OUT/model.safetensors
+       hydraspeed export DIR OUT    write a run's model, or a multirun's winner, to OUT
        hydraspeed convert FILE      print a DeepSpeed config as an experiment overlay
        hydraspeed dashboard         create the W&B workspace
 
@@ -28,17 +28,17 @@ Groups, to set as GROUP=OPTION
 {groups}
 
 Common keys
-  batch.size, batch.mbs, batch.gas    samples in a step, samples in a pass, passes in a step
-  trainer.steps, optim.lr, seed       the experiment
-  trainer.epochs, trainer.monitor     its length in epochs, and the metric that picks the best step
-  init.path                           start from another run, or from safetensors
-  zero.stage, precision               sharding, and the compute type
-  launch.ranks_per_node               how many ranks
-  output_dir                          where results go; the same folder again resumes the run
+  batch.size, batch.mbs, batch.gas    global batch, micro-batch size, gradient accumulation steps
+  trainer.steps, trainer.epochs       the run's length
+  optim.lr, seed, trainer.monitor     the learning rate, the seed, and the metric that picks the best
+  zero.stage                          ZeRO sharding: 0 is DDP, and 3 is FSDP
+  precision, backward=recompute       mixed precision; gradient checkpointing
+  launch.ranks_per_node               processes on a machine; by default one for each GPU
+  output_dir, init.path               where results go, which also resumes a run; weights to start from
 
 Flags
   --cfg job           print every key with its value, and stop
-  --multirun, -m      run each combination of values such as optim.lr=1e-3,3e-4
+  --multirun, -m      run each combination of values such as optim.lr=1e-3,3e-4, and rank them
   --merge, --force    for export: merge a LoRA adapter into its base; replace another model in OUT
   --config-dir DIR    add your own options to the groups
   --version           print the version

@@ -36,7 +36,7 @@ def _lock(folder: Path, lock: int) -> None:
         if path.exists() and not os.access(path, os.R_OK | os.W_OK):
             raise ConfigError(
                 f"output_dir: the logs in {folder} are another user's, and private. If their job has ended, "
-                "rename logs/ to go on with the run."
+                "rename logs/ to resume the run."
             )
     if job_id := live_job(folder):
         raise ConfigError(

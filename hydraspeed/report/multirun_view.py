@@ -45,7 +45,7 @@ def multirun_view(ranking: Ranking, title: str) -> Html:
         overlay("Learning rate", "train/lr", rangemode="tozero"),
     )
     speed = grid(
-        overlay("Samples a second", "perf/samples_per_s", rangemode="tozero"),
+        overlay("Throughput, samples/s", "perf/samples_per_s", rangemode="tozero"),
         overlay("Time of a step, ms", "time/step_ms", rangemode="tozero"),
         overlay("Peak memory of a rank, MB", "perf/peak_memory_mb", rangemode="tozero"),
     )

@@ -65,8 +65,8 @@ def run_view(run: Run, title: str) -> Html:
     speed = grid(
         bars("The median step (exchange is the wait for it)", verdicts.phase_times(run), "ms"),
         over_steps("Time in a step, ms", phases, rangemode="tozero"),
-        single("Samples a second", "perf/samples_per_s", rangemode="tozero"),
-        single("Tokens a second", "perf/tokens_per_s", rangemode="tozero"),
+        single("Throughput, samples/s", "perf/samples_per_s", rangemode="tozero"),
+        single("Throughput, tokens/s", "perf/tokens_per_s", rangemode="tozero"),
         single("Share of the GPUs' peak (MFU)", "perf/mfu", rangemode="tozero"),
         single("Peak memory of a rank, MB", "perf/peak_memory_mb", rangemode="tozero"),
         _slowest_ranks(run),

@@ -37,7 +37,7 @@ def sweep_view(sweep: Sweep, title: str) -> Html:
     }
     limit = number(sweep.summary.get("memory_limit_mb", sweep.config.get("autotune.memory_limit_mb")))
     charts = grid(
-        _against_mbs(sweep, "Samples a second", "samples_per_s"),
+        _against_mbs(sweep, "Throughput, samples/s", "samples_per_s"),
         _against_mbs(sweep, "Peak memory of a rank, MB", "peak_memory_mb", limit),
     )
     return join(
@@ -64,7 +64,7 @@ def _winner(sweep: Sweep, limit: float | None) -> Html:
     if not best:
         if sweep.status == "failed":
             return cards(card("Winner", "None", "The sweep failed before it found one."))
-        return cards(card("Winner", "None yet", "The same command goes on with the sweep."))
+        return cards(card("Winner", "None yet", "The same command resumes the sweep."))
     detail = f"{figure(best.get('samples_per_s'))} samples/s at batch {figure(best.get('batch_size'))}"
     room = f"For each rank, of {figure(limit)} MB allowed." if limit else "For each rank."
     speeds = [

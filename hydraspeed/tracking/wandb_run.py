@@ -77,7 +77,7 @@ class WandbRun:
                 raise
             run.finish(exit_code=self._exit_code)
         except Exception as error:
-            self._events.warn(f"Going on without W&B, which failed: {error}")
+            self._events.warn(f"Continuing without W&B, which failed: {error}")
 
     def _start(self) -> Any:
         import wandb

@@ -19,7 +19,7 @@ _TOLERANCE = {"cpu": 1e-4, "cuda": 2e-3}
 # A defect below this many tolerances has to show on other samples too.
 _GROSS = 10
 ROWS = "represent()"
-PADDED_NORM = "BatchNorm takes statistics of the padding too, which goes by a pass's longest sample"
+PADDED_NORM = "BatchNorm takes statistics of the padding too, which depends on a micro-batch's longest sample"
 _MIXED = "the layers' inputs"
 _AS_WITH = (
     "on which samples share a pass, as with mixup, F.batch_norm, in-batch negatives or unmasked padding"

@@ -129,7 +129,7 @@ class Checkpoints:
             self._checkpointer.wait()
         except CheckpointError as error:
             self._next_best_step = self.best_step
-            self._rank.events.warn(f"{error} Training goes on, and the earlier checkpoints are kept.")
+            self._rank.events.warn(f"{error} Training continues, and the earlier checkpoints are kept.")
         else:
             self.best_step = self._next_best_step
             self._prune()

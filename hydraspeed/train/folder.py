@@ -119,7 +119,7 @@ def check(folder: Path, kind: str, identity: Mapping[str, Any], unless: Containe
         raise ConfigError(
             f"output_dir: {folder} holds another experiment, so it was left as it is:\n"
             + "".join(f"  {change}\n" for change in changes[:12])
-            + "Undo the change to go on with it, or choose a new output_dir."
+            + "Undo the change to resume it, or choose a new output_dir."
         )
 
 

@@ -43,7 +43,7 @@ def describe(settings: Settings, plan: BatchPlan, workload: "Workload", engine: 
         *map(list, workload.notices.facts.items()),
         ["Ranks", f"{world.size} on {where}" + (f", across {nodes} nodes" if nodes > 1 else "")],
         ["Batch", f"{plan.size} samples {'=' if exact else 'within'} {product}"],
-        ["Rate", _rate(settings, engine)],
+        ["Optim", _rate(settings, engine)],
         *(
             [["ZeRO", _zero(settings, engine.exchange.shards.size, world.size)]]
             if settings.zero.stage

@@ -93,7 +93,7 @@ class TrainingJob:
         except NeedsItsGroups as needed:
             [size] = needed.args
         rank.events.note(
-            f"This run has depended on its micro-batch size, and goes on with batch.group_size={size}."
+            f"This run has depended on its micro-batch size, and resumes with batch.group_size={size}."
         )
         settings = stored(self.settings.with_keys("batch", group_size=size), rank)
         return Training(settings, workload, rank, self.rung).run(group, self.command.keys)
@@ -145,5 +145,5 @@ class TrainingJob:
                 return f"{resume}, {lead}:\n  {command}"
             return f"{words}\nOr, if memory ran out, {lead}:\n  {command}"
         if outcome.kind == "oom":
-            return f"Passes hold one sample already. Try backward=recompute or a higher zero.stage.\n{words}"
+            return f"The micro-batch is one sample already. Try gradient checkpointing (backward=recompute) or a higher zero.stage.\n{words}"
         return words

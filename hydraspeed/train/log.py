@@ -99,7 +99,7 @@ class _FirstRankLog(RunLog):
         self._lines.append(line)
         if self._lines.is_behind and not was_full:
             self._events.warn(
-                f"The disk of {self._path.parent} was full at step {step}. Training goes on, and its metrics "
+                f"The disk of {self._path.parent} was full at step {step}. Training continues, and its metrics "
                 "wait in memory."
             )
 

@@ -182,7 +182,7 @@ class Training:
             trainer = self._settings.trainer
             key = f"trainer.{'tokens' if trainer.tokens else 'epochs' if trainer.epochs else 'steps'}"
             raise ConfigError(
-                f"init.load=all goes on after step {self._engine.steps}, and {key} ends the run at step "
+                f"init.load=all continues after step {self._engine.steps}, and {key} ends the run at step "
                 f"{self._run_length.steps}. It counts from the earlier run's start, so raise it."
             )
 

@@ -147,6 +147,6 @@ def _require_no_length(settings: Settings, workload: Workload) -> None:
             )
     if len(workload.lengths) > 1 and not settings.data.weights:
         raise ConfigError(
-            "data.weights: give each training set its share. By default that goes by its length, which a "
+            "data.weights: give each training set its share. By default that follows its length, which a "
             "stream does not have."
         )

@@ -79,7 +79,7 @@ def checkpoints_in(folder: Path, which: str | None = None) -> list[Path]:
         raise ConfigError(f"{folder} is not a folder.")
     if (multirun := _multirun_summary(folder)) and not multirun.get("best"):
         raise ConfigError(
-            f"The multirun in {folder} has no winner: {multirun.get('error')}. Run its command again to go on, or "
+            f"The multirun in {folder} has no winner: {multirun.get('error')}. Run its command again to finish it, or "
             f"name one job, such as {folder / '0'}."
         )
     if which is None and multirun:

@@ -62,7 +62,7 @@ def is_finished(summary: dict[str, Any], trainer: TrainerSettings) -> bool:
     then = summary.get("monitor", DEFAULT[0]), summary.get("monitor_mode", DEFAULT[1])
     if then != (trainer.monitor, trainer.monitor_mode):
         raise ConfigError(
-            f"trainer.monitor: this run has finished, and its best step goes by {then[0]} ({then[1]}). Another "
+            f"trainer.monitor: this run has finished, and its best step was picked by {then[0]} ({then[1]}). Another "
             "monitor forgets that step, and needs further steps to find its own."
         )
     return True

@@ -51,7 +51,7 @@ def warm_start(init: InitSettings, workload: Workload, engine: Engine, rank: Ran
         raise ConfigError(
             f"init.load=all: {error} init.load=weights takes just the weights that fit."
         ) from None
-    rank.events.note(f"Going on after step {engine.steps} of {where}")
+    rank.events.note(f"Continuing after step {engine.steps} of {where}")
     return TrainerState.of(source)
 
 

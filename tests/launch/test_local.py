@@ -139,7 +139,7 @@ def test_out_of_memory_under_auto_goes_on_with_a_smaller_mbs(ranks, tmp_path):
     on(ranks(2), *words, "trainer.steps=1", f"output_dir={tmp_path}/tuning").ok()
     (tmp_path / "armed").touch()
     outcome = run(*words, f"output_dir={tmp_path}/run").ok()
-    assert "Going on with batch.mbs=2" in outcome.output
+    assert "Resuming with batch.mbs=2" in outcome.output
     assert (summary(tmp_path / "run")["mbs"], summary(tmp_path / "run")["batch_size"]) == (2, 8)
     assert [line["step"] for line in metrics(tmp_path / "run")] == list(range(1, 21))
 

@@ -189,7 +189,7 @@ def test_a_lost_terminal_leaves_the_job_running_and_its_folder_taken(tmp_path, u
 def test_without_waiting_and_a_dead_job_holds_no_lock(tmp_path):
     words = [*RUN, *TWO_NODES, "launch.wait=false", "launch.sbatch.hold=true", f"output_dir={tmp_path}"]
     for _ in range(2):
-        assert "goes on by itself" in here(*words).ok().output
+        assert "keeps running" in here(*words).ok().output
         assert state(tmp_path) == "PENDING"
         slurm("scancel", job_id(tmp_path))
 

@@ -42,7 +42,7 @@ def test_a_sweep_leads_with_the_winner_and_ends_with_its_run(tmp_path):
     page = write_report(tmp_path)
     order = ["mbs 4 × gas 4", "2.50×", "train zero.stage=1", "no room", "too large", "Does it learn?"]
     assert re.search(".*".join(map(re.escape, order)), visible_text(page))
-    speed, memory = charts(page)["Samples a second"], charts(page)["Peak memory of a rank, MB"]
+    speed, memory = charts(page)["Throughput, samples/s"], charts(page)["Peak memory of a rank, MB"]
     assert (speed["measured"]["x"], speed["measured"]["y"]) == ([1, 4], [100, 250])
     assert speed["zero.stage=1"]["y"] == [200]
     assert memory["limit, 150 MB"]["y"] == [150, 150]

@@ -102,6 +102,6 @@ def test_a_disk_that_stays_full_fails_the_last_save_and_loses_no_checkpoint(rank
     with full(disk):
         outcome = ranks(2).run(impatiently)[0]
     assert outcome.status == 1
-    assert "Training goes on" in outcome.output
+    assert "Training continues" in outcome.output
     assert "No space left" in outcome.output.rpartition("step-00000008")[2]
     assert "Resuming after step 4" in on(ranks(2), *words, "trainer.steps=8").ok().output

@@ -112,7 +112,7 @@ def test_refusals(first, ranks, tmp_path):
         f"init.path={tmp_path}": "Name the file",
         f"init.path={ROOT / 'docs'}": "holds no checkpoint",
         f"init.path={first / 'exported'} init.load=all": "holds only weights",
-        f"init.path={first} init.load=all trainer.steps=3": "goes on after step 3",
+        f"init.path={first} init.load=all trainer.steps=3": "continues after step 3",
         f"init.path={first} init.load=all +task.outputs=4": "init.load=weights takes",
         "init.load=all": "no effect without init.path",
     }

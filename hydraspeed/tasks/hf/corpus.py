@@ -137,7 +137,7 @@ class Corpus:
         unread = Counter[str](facts.get("unread"))
         cutter, written = Cutter(self._text_context, facts.get("held", [])), 4 * facts.get("values", 0)
         if facts:
-            notices().note(f"Tokenising goes on from {facts['percent']}% of {self._key}.")
+            notices().note(f"Tokenising resumes from {facts['percent']}% of {self._key}.")
         with ThreadPoolExecutor(1) as thread:
             started = (
                 (
