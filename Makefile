@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Or each of the tests' many processes would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-full lint bench gpu-kit gpu-check
+.PHONY: run test test-slow test-full lint docs bench gpu-kit gpu-check
 
 run: .venv/.ready
 	$(BIN)/python -m hydraspeed train comm=fp16 $(ARGS)
@@ -24,6 +24,10 @@ lint: .venv/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.ready
+	$(BIN)/python docs/config_reference.py
+	$(BIN)/mkdocs build $(ARGS)
 
 bench: .venv-bench/.ready
 	PATH="$(CURDIR)/.venv-bench/bin:$$PATH" python -m benchmarks $(ARGS)

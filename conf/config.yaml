@@ -39,7 +39,7 @@ backward:
 
 zero:
   stage: 0  # what is sharded over the ranks. 0: nothing, as in DDP; 1: optimizer state; 2: gradients too; 3: weights too, as in FSDP
-  shard_size: null  # hybrid sharding: within groups of this many ranks, or node, and replicate across them; null: all ranks
+  shard_size: null  # hybrid sharding: shard within groups of this many ranks, or node, and replicate across them; null: all ranks
   offload: null  # cpu: keep the shards in host memory, and update them there
   overlap: true  # at stages 1 and 2, gather the new weights under the next forward pass, with the same result
   delta_gather: false  # with half weights at stages 1 and 2, send only how the weights changed, without loss

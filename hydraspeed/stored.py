@@ -1,4 +1,4 @@
-"""The names and the format number of what an output folder holds. docs/formats.md describes the files."""
+"""The names and the format number of what an output folder holds. docs/reference/formats.md has the files."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -5,7 +5,7 @@ import shlex
 
 from tests.commands import ROOT, here
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
 
 
 def blocks(page, language):
@@ -13,7 +13,8 @@ def blocks(page, language):
 
 
 def _shell_lines(page):
-    return [line for block in blocks(page, "sh") for line in block.splitlines()]
+    """Joined where they continue, and without their comments."""
+    return [line for block in blocks(page, "sh") for line in re.sub(r"\\\n +| +# .*", "", block).splitlines()]
 
 
 def _help_examples():
@@ -35,16 +36,19 @@ ELSEWHERE = {
     "dropin/test_exec.py::test_the_manuals_commands_train_on_two_ranks": ("", "exec .*--deepspeed_config"),
     "dropin/test_exec.py::test_accelerate_launch_reads_its_config_file": ("", "exec accelerate"),
     "dropin/test_autotuning.py::test_a_trainer_script_needs_no_mappings": ("", "exec .*--deepspeed ds"),
-    "tasks/test_hf_lm.py::test_the_manuals_commands_train_and_export": ("", "hf_lm|my_model"),
+    "tasks/test_hf_lm.py::test_the_manuals_commands_train_and_export": ("fine-tune.md", "hf_lm|my_model"),
     "tasks/test_lora.py::test_the_readmes_commands_train_and_export": ("README.md", "tuned"),
-    "tasks/test_lora.py::test_the_manuals_page_leads_to_a_model_that_answers": ("chat.md", "hydraspeed "),
-    "tasks/test_post_training_commands.py::test_the_manuals_page": ("post-training.md", "hydraspeed "),
+    "tasks/test_lora.py::test_the_manuals_page_leads_to_a_model_that_answers": (
+        "fine-tune.md",
+        "=chat|adapter|answering",
+    ),
+    "tasks/test_post_training_commands.py::test_the_manuals_page": ("post-train.md", "hydraspeed "),
     "tasks/test_pretraining.py::test_the_manuals_page_leads_from_shards_to_a_model": (
-        "pretraining.md",
-        "hydraspeed ",
+        "pretrain.md",
+        "base",
     ),
     "test_installed.py::test_optuna_tunes_the_learning_rate": ("", "sweeper=optuna"),
-    "test_examples.py::test_the_walk_through": ("experiments.md", "hydraspeed "),
+    "test_examples.py::test_the_walk_through": ("evaluate.md", "hydraspeed "),
     "cli/test_completion.py::test_the_manuals_line_makes_bash_complete": ("", "-sc install"),
 }
 

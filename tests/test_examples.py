@@ -50,7 +50,7 @@ def test_the_walk_through(tmp_path, manuals_lines):
     assert len(lines(folder / "first" / "eval" / "test.predictions.jsonl")) == 512
     assert "Warning" not in "".join(outputs[:-1])
     assert "3.weight is (4, 64) there and (6, 64) here" in outputs[-1]
-    [block] = manual.blocks("experiments.md", "python")
+    [block] = manual.blocks("evaluate.md", "python")
     assert "Done: 50 steps" in run("-c", block, program=[sys.executable], cwd=folder).ok().output
 
 

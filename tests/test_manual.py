@@ -1,19 +1,25 @@
 """The manual's commands run, its examples compute what they say, and its lists match the product."""
 
 import contextlib
+import copy
+import dataclasses
 import inspect
 import json
 import re
+import runpy
 import shlex
 import shutil
+import subprocess
+import sys
 import tomllib
 from importlib import import_module
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import transformers
 import yaml
+from omegaconf import OmegaConf
 from pydantic import BaseModel
 
 import hydraspeed
@@ -24,7 +30,8 @@ from hydraspeed.dropin.config.answers import SETTINGS
 from hydraspeed.dropin.imports.names import NAMES
 from hydraspeed.stored import flatten
 from tests import manual
-from tests.commands import ROOT, TOY, here, on, summary
+from tests.commands import ROOT, TOY, here, on, run, summary
+from tests.tasks import tiny_models
 
 SHORT = ["trainer.steps=2", "trainer.eval_samples=2"]
 
@@ -41,7 +48,14 @@ def project(ranks, tmp_path_factory):
     (folder / "my_conf" / "task").mkdir(parents=True)
     shutil.copy(ROOT / "tests" / "conf" / "task" / "toy.yaml", folder / "my_conf" / "task" / "my_task.yaml")
     shutil.copytree(ROOT / "examples", folder / "examples")
-    shutil.copy(folder / "train.bin", folder / "examples" / "own_task")
+    (folder / "conf" / "task").mkdir(parents=True)
+    for name, page, config in (
+        ("parity", "index.md", *manual.blocks("index.md", "yaml")),
+        ("streamed", "streams.md", "_target_: streamed.Streamed"),
+    ):
+        (folder / f"{name}.py").write_text(*manual.blocks(page, "python"))
+        (folder / "conf" / "task" / f"{name}.yaml").write_text(config)
+    tiny_models.write_chats(folder / "chats.jsonl")
     on(ranks(2), *TOY, *SHORT, f"output_dir={folder / 'DIR'}").ok()
     return folder
 
@@ -49,6 +63,16 @@ def project(ranks, tmp_path_factory):
 def here_in(folder, *words):
     with contextlib.chdir(folder):
         return here(*words)
+
+
+def smaller(line, folder):
+    """Overrides that make a command a moment's work."""
+    if re.search("Qwen|distilgpt2", line):
+        return [f"task.model={tiny_models.save_model(folder)}"]
+    if example := re.search("experiment=(tickets|dates)", line):
+        save = tiny_models.save_t5 if example[1] == "dates" else tiny_models.save_encoder
+        return [f"task.model={save(folder)}"]
+    return [] if "task=" in line else ["task.layers=1", "task.width=16"]
 
 
 def require_target_or_extra(words):
@@ -75,6 +99,8 @@ def test_the_commands_of_a_page_run_in_turn(page, project, ranks, tmp_path):
             require_target_or_extra(shell)
         elif words[0] == "dashboard" and "--dry-run" not in words:
             assert "not logged in" in here(*words).output
+        elif words[0] == "exec":
+            assert 1.8 < float(re.search(r"radius is (\S+),", run(*words, cwd=folder).ok().output)[1]) < 2.2
         elif words[0] != "train" or "--cfg" in words:
             output = here_in(folder, *words).ok().output
             if target:
@@ -82,8 +108,13 @@ def test_the_commands_of_a_page_run_in_turn(page, project, ranks, tmp_path):
         else:
             given = (word.partition("=")[2] for word in words if word.startswith("output_dir="))
             results = folder / next(given, tmp_path / str(number))
-            smaller = ["batch.size=4", *(["task.layers=1"] if "task=" not in line else [])]
-            outcome, _ = ranks(2).run(here_in, folder, *words, *SHORT, *smaller, f"output_dir={results}")
+            words = [word for word in words if not word.startswith("trainer.epochs")]
+            words += [
+                *SHORT,
+                *smaller(line, tmp_path / "base"),
+                *["batch.size=4"] * ("batch.gas" not in line),
+            ]
+            outcome, _ = ranks(2).run(here_in, folder, *words, f"output_dir={results}")
             outcome.ok()
             assert summary(results)["status"] == "done"
 
@@ -98,7 +129,12 @@ def test_a_test_that_commands_are_left_to_takes_them(test):
 
 def test_every_code_block_says_what_it_is():
     for page, path in manual.PAGES.items():
-        assert set(re.findall(r"^```(\w*)$", path.read_text(), re.MULTILINE)[::2]) <= {"sh", "python"}, page
+        assert set(re.findall(r"^```(\w*)$", path.read_text(), re.MULTILINE)[::2]) <= {
+            "sh",
+            "python",
+            "yaml",
+            "json",
+        }, page
 
 
 class Heads(torch.nn.Linear):
@@ -119,9 +155,8 @@ def run_the_python_examples(save_dir):
     }
     names |= {"config": {"gradient_accumulation_steps": 2, "gradient_clipping": 0}, "count": len}
     names["summed_loss"] = lambda batch: model(batch).sum() * len(batch)
-    for page in ("backward.md", "slurm.md", "deepspeed.md"):
-        for block in manual.blocks(page, "python"):
-            exec(block, names)
+    for block in manual.blocks("engine.md", "python"):
+        exec(block, names)
     optimizer = torch.optim.SGD(plain.parameters(), 0.1)
     for weights in ((1 / 2, 1 / 2), (2 / 5, 3 / 5)):
         sum(plain(batch).sum() * weight for batch, weight in zip(batches, weights, strict=True)).backward()
@@ -133,6 +168,44 @@ def run_the_python_examples(save_dir):
 
 def test_the_python_examples_compute_what_plain_pytorch_does(ranks, tmp_path):
     for found, expected in ranks(2).run(run_the_python_examples, tmp_path):
+        torch.testing.assert_close(found, expected)
+
+
+def run_the_gan(stage):
+    """Every rank has the same data, so one plain process has the same gradients."""
+    torch.manual_seed(0)
+    batches, [block] = torch.randn(3, 2, 4, 2), manual.blocks("several-optimizers.md", "python")
+    models = [
+        torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Tanh(), torch.nn.Linear(4, n)) for n in (2, 1)
+    ]
+    generator, critic = plain = copy.deepcopy(models)
+    softplus, config = (
+        torch.nn.functional.softplus,
+        {"gradient_clipping": 0, "zero_optimization": {"stage": stage}},
+    )
+    names = {"hydraspeed": hydraspeed, "softplus": softplus, "batches": batches, "config": config}
+    for letter, model in zip("gc", models, strict=True):
+        names |= {f"{letter}_model": model, f"{letter}_optimizer": torch.optim.SGD(model.parameters(), 0.5)}
+    exec(block, names)
+    for real, noise in batches:
+        for model, loss in (
+            (
+                critic,
+                lambda real=real, noise=noise: softplus(-critic(real)) + softplus(critic(generator(noise))),
+            ),
+            (generator, lambda noise=noise: softplus(-critic(generator(noise)))),
+        ):
+            model.zero_grad()
+            loss().mean().backward()
+            torch.optim.SGD(model.parameters(), 0.5).step()
+    return [names[name].full_state_dict() for name in ("generator", "critic")], [
+        each.state_dict() for each in plain
+    ]
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_the_gan_is_plain_pytorchs(ranks, stage):
+    for found, expected in ranks(2).run(run_the_gan, stage):
         torch.testing.assert_close(found, expected)
 
 
@@ -159,23 +232,31 @@ def keys_of(section, prefix=""):
             yield prefix + name
 
 
-def test_the_configuration_page_lists_each_key_of_the_schema_with_its_default():
-    listed = {
-        row[0].strip("`"): yaml.safe_load(row[1].strip("`")) for row in rows("configuration.md", "Keys")
+def test_the_key_reference_is_current_and_has_each_key_and_option():
+    page = manual.PAGES["config.md"].read_text()
+    assert page == runpy.run_path(str(ROOT / "docs" / "config_reference.py"))["page"](), "Run make docs."
+    listed = set(re.findall(r"^\| `(\S+)`", page, re.MULTILINE))
+    assert {key for key in listed if not key.startswith(("task.", "optim."))} == set(keys_of(Settings)) - {
+        "task",
+        "optim",
     }
-    assert listed.keys() == set(keys_of(Settings)) - {"task", "optim"}
-    printed = (here(*words, "--cfg", "job").ok().output for words in ([], ["launch=slurm"]))
-    local, slurm = (yaml.safe_load(re.sub(r"\$\{hydraspeed.default:(.*)}", r"\1", each)) for each in printed)
-    assert dict(flatten(listed)) == dict(flatten(slurm | {"task": {}, "optim": {}})) | {
-        "launch.kind": local["launch"]["kind"]
-    }
+    for group in GROUPS:
+        options = re.findall(
+            r"^- `(\w+)`", page.partition(f"### {group}=")[2].partition("###")[0], re.MULTILINE
+        )
+        assert set(options) == {path.stem for path in (CONF / group).iterdir()}
 
 
-def test_the_configuration_page_lists_each_option_of_each_group():
-    listed = {
-        row[0].strip("`"): set(re.findall(r"`(\w+)`", row[1])) for row in rows("configuration.md", "Groups")
-    }
-    assert listed == {group: {path.stem for path in (CONF / group).iterdir()} for group in GROUPS}
+def test_the_trainers_table_has_its_defaults_and_our_keys():
+    theirs = {each.name: each.default for each in dataclasses.fields(transformers.TrainingArguments)}
+    ours = yaml.safe_load(here("--cfg", "job").ok().output)
+    table = re.findall(
+        r"^\| `(\w+)`.*? \| `(\S+)` \| `(\S+)`", manual.PAGES["from-the-trainer.md"].read_text(), re.M
+    )
+    for argument, default, key in table:
+        assert theirs[argument] == OmegaConf.from_dotlist([f"value={default}"]).value, argument
+        assert key in {*ours, *dict(flatten(ours))}
+    assert len(table) > 20
 
 
 def engine_names():
@@ -198,19 +279,26 @@ def test_the_public_surface_is_the_one_listed(ranks):
 
 
 def test_the_deepspeed_page_lists_each_name_that_exec_answers():
-    cells = [row[1] for row in rows("deepspeed.md", "Names")[:10] if row[0] != "the engine"]
+    cells = [row[1] for row in rows("deepspeed.md", "Names")]
     assert set(re.findall(r"`(\w+)`", " ".join(cells))) == {
         name for names in NAMES.values() for name in names
     }
 
 
-def test_links_lead_to_files_and_headings_that_exist():
-    for path in manual.PAGES.values():
-        for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
-            target = Path(path.parent, link or path.name)
-            assert target.exists(), f"{path.name}: {link}"
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-                assert anchor in [each.lower().replace(" ", "-") for each in headings], (
-                    f"{path.name}: {anchor}"
-                )
+def test_the_site_builds_with_no_broken_link(tmp_path):
+    """mkdocs.yml makes every warning an error, also one of a heading that is not there."""
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "-q", "-d", tmp_path], cwd=ROOT, check=True)
+    assert "gradient accumulation" in (tmp_path / "search" / "search_index.json").read_text()
+
+
+def test_the_readmes_links_lead_to_files_and_headings_that_exist():
+    for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", (ROOT / "README.md").read_text()):
+        assert (ROOT / link).exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (ROOT / link).read_text(), re.MULTILINE)
+            assert anchor in [each.lower().replace(" ", "-") for each in headings]
+
+
+def test_each_how_to_opens_with_a_job_to_copy():
+    for path in (ROOT / "docs" / "how-to").iterdir():
+        assert len(path.read_text().partition("```")[0].split()) < 50, path.name

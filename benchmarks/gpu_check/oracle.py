@@ -15,7 +15,7 @@ from benchmarks.gpu_check.models import FEATURES, perceptron
 _MBS, _GAS = 4, 2
 # Clipping hides a wrong factor, so only the second step's loss is large enough to be clipped.
 _LOSS_FACTORS, _CLIP_NORM = (1.0, 8.0, 1.0), 4.0
-# The bounds of docs/wire.md.
+# The bounds of docs/reference/engine.md.
 _WIRE_ERRORS = {"fp32": 0.0, "fp16": 1e-3, "bf16": 8e-3, "int8": 2e-2}
 
 

@@ -1,4 +1,4 @@
-"""Sorts points into four classes, one of them rare, and is judged by macro-F1. docs/experiments.md walks through it."""
+"""Sorts points into four classes, one of them rare, and is judged by macro-F1. See docs/how-to/evaluate.md."""
 
 from typing import Any
 

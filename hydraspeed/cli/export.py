@@ -164,7 +164,7 @@ def _rebuilt(checkpoint: "Checkpoint") -> "dict[str, LazyTensor]":
         weights = build_again(config["task"], config["seed"], left_out)
     except (ConfigError, OSError, KeyError) as error:
         raise ConfigError(
-            f"{checkpoint.folder} leaves out the frozen weights that its run's task builds, and they cannot be rebuilt: "
+            f"{checkpoint.folder} leaves out the frozen weights that its run's task builds, and rebuilding failed: "
             f"{error}"
         ) from None
     return {name: LazyTensor(each.shape, each.dtype, each.detach) for name, each in weights.items()}

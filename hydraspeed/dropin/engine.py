@@ -290,7 +290,7 @@ class DeepSpeedEngine(Weights, nn.Module):
             return getattr(self.module, name)
         except AttributeError as error:
             raise AttributeError(
-                f"{error}, nor has hydraspeed's engine. docs/deepspeed.md lists its names."
+                f"{error}, nor has hydraspeed's engine. docs/reference/deepspeed.md lists its names."
             ) from None
 
     @eager

@@ -190,7 +190,7 @@ class Summary:
 
     def _verdict(self) -> str:
         if self.command:
-            return f"Of what fits, this has the least gradient checkpointing, traffic and accumulation:\n  {self.command}"
+            return f"This fits with the least gradient checkpointing, traffic and accumulation:\n  {self.command}"
         if any(row.largest_mbs is None for row in self.rows):
             return "No command can be chosen without the activations. autotune=full measures them."
         return (

@@ -125,7 +125,7 @@ class EvalJob:
             change := next(iter(workload.changes_in_data(state).values()), None)
         ):
             raise ConfigError(
-                f"task: {change}. A vocabulary, a scaling or the held-out part may depend on it, so the scores could be "
+                f"task: {change}. A vocabulary, a scaling or the held-out part may depend on it, so scores could be "
                 "wrong. Restore the data."
             )
         if twin := workload.world.broadcast_object(workload.duplicate_of_split()):

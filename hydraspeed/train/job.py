@@ -145,5 +145,6 @@ class TrainingJob:
                 return f"{resume}, {lead}:\n  {command}"
             return f"{words}\nOr, if memory ran out, {lead}:\n  {command}"
         if outcome.kind == "oom":
-            return f"The micro-batch is one sample already. Try gradient checkpointing (backward=recompute) or a higher zero.stage.\n{words}"
+            advice = "Try gradient checkpointing (backward=recompute) or a higher zero.stage."
+            return f"The micro-batch is one sample already. {advice}\n{words}"
         return words

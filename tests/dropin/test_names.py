@@ -51,7 +51,7 @@ def test_every_name_in_the_table_is_answered():
         ("runtime.fp16.onebit.adam.OnebitAdam", "1-bit"),
         ("ops.lamb.FusedLamb", "Build the optimizer"),
         ("initalize", "Did you mean initialize"),
-        ("anything.at.all", "docs/deepspeed.md"),
+        ("anything.at.all", "docs/reference/deepspeed.md"),
     ],
 )
 def test_a_name_that_we_lack_fails_at_its_use(name, expected):

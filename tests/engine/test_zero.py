@@ -64,7 +64,7 @@ def test_the_other_combinations_are_refused_with_the_reason(combination):
 
 
 def test_the_docs_list_every_refusal():
-    page = (ROOT / "docs" / "zero.md").read_text()
+    page = (ROOT / "docs" / "reference" / "engine.md").read_text()
     for refusal in REFUSALS:
         assert f"| `{refusal.settings}` | {refusal.reason} |" in page
 

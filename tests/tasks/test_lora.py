@@ -236,6 +236,6 @@ def test_the_manuals_page_leads_to_a_model_that_answers(
     run(*train, "batch.size=2", "trainer.steps=2").ok()
     for words in rest:
         here(*words).ok()
-    [block], names = manual.blocks("chat.md", "python"), {}
+    [block], names = manual.blocks("fine-tune.md", "python"), {}
     exec(block, names)
     assert len(names["answer"].split()) > downloads

@@ -9,18 +9,11 @@ import torch
 import transformers
 
 from tests.commands import ROOT, TOY, here, metrics
-from tests.tasks.tiny_models import save_model, tokenizer
+from tests.tasks.tiny_models import save_encoder, save_model, save_t5, tokenizer
 
 pytestmark = pytest.mark.slow
 EXAMPLES = ROOT / "examples" / "hugging_face"
-SMALL = {
-    "tickets": transformers.BertConfig(
-        vocab_size=300, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=16
-    ),
-    "dates": transformers.T5Config(
-        vocab_size=259, d_model=16, d_kv=8, d_ff=16, num_layers=2, num_heads=2, decoder_start_token_id=0
-    ),
-}
+SAVE = {"tickets": save_encoder, "dates": save_t5}
 
 
 def in_folder(folder, *words):
@@ -37,9 +30,7 @@ def test_an_examples_export_scores_as_its_run_did(ranks, tmp_path, monkeypatch, 
         shutil.copytree(EXAMPLES, tmp_path / "project"),
         getattr(transformers, f"AutoModelFor{kind}"),
     )
-    body = transformers.AutoModel if name == "tickets" else auto
-    body.from_config(SMALL[name]).save_pretrained(tmp_path / "base")
-    tokenizer().save_pretrained(tmp_path / "base")
+    SAVE[name](tmp_path / "base")
     words = [
         "--config-dir",
         "conf",

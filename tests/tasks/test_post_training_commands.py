@@ -12,7 +12,7 @@ from tests.covering import in_full
 from tests.launch.clusters import TWO_NODES, slurm_cluster
 from tests.tasks import post_training
 from tests.tasks.post_training import words
-from tests.tasks.tiny_models import save_model, turns, write_lines
+from tests.tasks.tiny_models import save_model, turns, write_chats, write_lines
 
 pytestmark = pytest.mark.slow
 LORA, QLORA = "task.lora.rank=2", "task.lora.rank=2 task.quantize=nf4"
@@ -81,7 +81,8 @@ def test_plan_has_the_whole_step_at_each_stage(folder, case):
     assert not re.search("Warning|state only", output), output
 
 
-@pytest.mark.parametrize("case", ["grpo", *in_full(f"dpo {QLORA}", "grpo task.beta=0.1 zero.stage=3")])
+@pytest.mark.parametrize("case", ["grpo", f"dpo {QLORA}", "grpo task.beta=0.1 zero.stage=3"])
+@pytest.mark.full
 def test_the_tuner_picks_a_size_with_which_the_run_is_the_same(ranks, folder, tmp_path, case):
     run("train", *command(folder, case, tmp_path / "tuned"), "batch.mbs=auto").ok()
     on(ranks(2), "train", *command(folder, case, tmp_path / "plain")).ok()
@@ -94,9 +95,10 @@ def test_the_tuner_picks_a_size_with_which_the_run_is_the_same(ranks, folder, tm
     "case",
     [
         f"grpo {HALF} {LORA} task.beta=0.1 zero.stage=3",
-        *in_full(f"dpo {HALF} zero.stage=2", "grpo", "dpo zero.stage=3 zero.offload=cpu"),
+        *(f"dpo {HALF} zero.stage=2", "grpo", "dpo zero.stage=3 zero.offload=cpu"),
     ],
 )
+@pytest.mark.full
 def test_on_simulated_gpus_the_first_step_is_that_of_cpus(ranks, gpus, folder, tmp_path, case):
     for name, group in (("gpu", gpus(2)), ("cpu", ranks(2))):
         on(group, "train", *command(folder, case, tmp_path / name)).ok()
@@ -140,8 +142,9 @@ def test_the_manuals_page(ranks, folder, tmp_path, manuals_lines):
         tmp_path / "prompts.jsonl",
         [{"prompt": turns(f"Name fruit {each}."), "limit": 40} for each in range(8)],
     )
-    (tmp_path / "rewards.py").write_text(*manual.blocks("post-training.md", "python"))
-    for line in manuals_lines:
+    (tmp_path / "rewards.py").write_text(*manual.blocks("post-train.md", "python"))
+    write_chats(tmp_path / "chats.jsonl")
+    for line in ["hydraspeed train experiment=chat task.path=chats.jsonl output_dir=tuned", *manuals_lines]:
         given = manual.arguments(line)
         if given[0] == "train":
             smaller = [

@@ -54,6 +54,21 @@ def save_model(folder, kind="llama", template=CHATML, seed=0, shard="1GB", **set
     return folder
 
 
+def save_encoder(folder):
+    shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    transformers.BertModel(transformers.BertConfig(vocab_size=300, **shape)).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_t5(folder):
+    shape = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 2, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=259, decoder_start_token_id=0, **shape)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
 def write_lines(path, records):
     path.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
     return path

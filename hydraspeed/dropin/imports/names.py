@@ -98,7 +98,7 @@ _ADVICE = {
     r"\.DeepSpeedConfig$": "Pass the dict or the path to initialize().",
 }
 _GENERAL = (
-    "docs/deepspeed.md lists the names that it has. Take this use out, or run the script under DeepSpeed."
+    "docs/reference/deepspeed.md lists its names. Take this use out, or run the script under DeepSpeed."
 )
 
 

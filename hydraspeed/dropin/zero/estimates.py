@@ -1,4 +1,4 @@
-"""The memory estimates that scripts print before they train, by the formulas of docs/zero.md."""
+"""The memory estimates that scripts print before they train, by the formulas of docs/reference/engine.md."""
 
 from functools import partial
 
