@@ -10,15 +10,17 @@ from importlib.metadata import distributions
 import pytest
 
 from hydraspeed import __version__
+from hydraspeed.cli.arguments import COMMANDS
 from tests import manual
 from tests.commands import ROOT, run, summary, trials
+from tests.tasks.tiny_models import save_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 SMALL = ["task.layers=1", "task.width=16", "trainer.steps=3", "trainer.eval_samples=4", "batch.size=4"]
 # Python compiles only what is imported, and keeps that.
 CLEAN = {"PYTHONPATH": "", "WANDB_MODE": "offline", "PYTHONDONTWRITEBYTECODE": ""}
-TORCH_AND_ITS_LIBRARIES = ("torch", "triton", "nvidia", "cuda", "sympy")
+TORCH_AND_ITS_LIBRARIES = r"torch$|triton|nvidia|cuda"
 DEEPSPEED_SCRIPT = """
 import deepspeed, torch
 config = {"train_batch_size": 2, "optimizer": {"type": "Adam", "params": {"lr": 0.1}}}
@@ -43,7 +45,7 @@ class Environment:
     def borrow_torch(self, links):
         """Installing it again takes minutes and gigabytes. pip leaves alone what lies outside its environment."""
         links.mkdir()
-        packages = [each for each in distributions() if each.name.startswith(TORCH_AND_ITS_LIBRARIES)]
+        packages = [each for each in distributions() if re.match(TORCH_AND_ITS_LIBRARIES, each.name)]
         owners = {file.parts[0]: each for each in packages for file in each.files if file.parts[0] != ".."}
         for name, package in owners.items():
             (links / name).symlink_to(package.locate_file(name))
@@ -104,17 +106,13 @@ def test_from_a_wheel(installed, tmp_path):
     assert "step 1" in installed.hydraspeed("exec", "script.py", cwd=tmp_path).ok().output
 
 
-@pytest.mark.full
-def test_the_other_commands(installed, tmp_path):
-    installed.hydraspeed(*SMALL, "output_dir=run", cwd=tmp_path).ok()
-    assert "val/loss" in installed.hydraspeed("eval", "run", cwd=tmp_path).ok().output
-    assert "largest mbs" in installed.hydraspeed("plan", *SMALL, cwd=tmp_path).ok().output
-    assert "Verified" in installed.hydraspeed("verify", *SMALL, cwd=tmp_path).ok().output
-    assert [path.name for path in tmp_path.iterdir()] == ["run"]
-
-
 @pytest.mark.parametrize(
-    ("words", "extra"), [(["task=hf_lm"], "hf"), (["dashboard", "--dry-run"], "dashboard")]
+    ("words", "extra"),
+    [
+        (["task=hf_lm"], "hf"),
+        (["dashboard", "--dry-run"], "dashboard"),
+        (["search=halving", "search.trials=2", "optim.lr=interval(0,1)"], "search"),
+    ],
 )
 def test_a_missing_extra_names_its_install_command(installed, tmp_path, words, extra):
     outcome = installed.hydraspeed(*words, cwd=tmp_path)
@@ -123,13 +121,53 @@ def test_a_missing_extra_names_its_install_command(installed, tmp_path, words, e
 
 
 @pytest.mark.full
-def test_from_a_git_url(installed, repository, tmp_path):
-    from_the_wheel = installed.files()
-    installed.pip("uninstall", "--yes", "hydraspeed")
-    assert not installed.files()
-    installed.pip("install", f"git+{repository.as_uri()}")
-    assert installed.files() == from_the_wheel
-    installed.hydraspeed("--multirun", "autotune=grid", *SMALL, cwd=tmp_path).ok()
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_every_command_and_recipe(repository, tmp_path, source):
+    environment = Environment(tmp_path / "venv")
+    environment.borrow_torch(tmp_path / "borrowed")
+    where = f"git+{repository.as_uri()}"
+    if source == "wheel":
+        environment.pip("wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
+        [where] = (path.as_uri() for path in tmp_path.glob("*.whl"))
+    wanted = f"hydraspeed[dashboard,hf,search] @ {where}"
+    environment.pip("install", "--no-compile", "--constraint", ROOT / "constraints.txt", wanted)
+
+    (work := tmp_path / "work").mkdir()
+    (work / "script.py").write_text(DEEPSPEED_SCRIPT)
+    (work / "config.json").write_text('{"train_batch_size": 4}')
+    (work / "tinyshakespeare.txt").write_text("To be, or not to be. " * 200)
+    for name in ("chats.jsonl", "pairs.jsonl"):
+        shutil.copy(ROOT / "examples" / name, work)
+    tiny = [f"task.model={save_model(work / 'tiny')}", *SMALL[2:]]
+    recipes = dict.fromkeys(
+        ["chat", "finetune", "pretrain"], (*tiny, "task.path=chats.jsonl", "task.context=512")
+    )
+    recipes |= {
+        "dpo": [*tiny, "task.path=pairs.jsonl"],
+        "grpo": tiny,
+        "shakespeare": SMALL,
+        "shakespeare_muon": SMALL,
+    }
+    assert recipes.keys() == {path.stem for path in (ROOT / "conf" / "experiment").iterdir()}
+    search = [
+        "search=halving",
+        "search.trials=2",
+        "optim.lr=interval(0.001,0.01)",
+        *SMALL,
+        "output_dir=search",
+    ]
+    commands = [
+        *(["train", f"experiment={name}", *words, f"output_dir={name}"] for name, words in recipes.items()),
+        *(["train", *search], ["train", "autotune=grid", *SMALL, "output_dir=sweep"]),
+        *(["eval", "search"], ["report", "search"], ["export", "chat", "model", "--merge"]),
+        *(["plan", *SMALL], ["verify", *SMALL], ["exec", "script.py"]),
+        *(["convert", "config.json"], ["dashboard", "--dry-run"]),
+    ]
+    assert {words[0] for words in commands} == set(COMMANDS)
+    for words in commands:
+        environment.hydraspeed(*words, cwd=work).ok()
+    assert {summary(work / name)["status"] for name in (*recipes, "search", "sweep")} == {"done"}
+    assert (work / "model" / "model.safetensors").exists()
 
 
 def test_optuna_tunes_the_learning_rate(installed, tmp_path, manuals_lines):
