@@ -133,6 +133,7 @@ def test_verify_and_eval_take_the_key(ranks, tmp_path):
 
 
 @pytest.mark.parametrize(("group", "stages"), [((2,), []), ((4, 2), [1, 2, 3])])
+@pytest.mark.full
 def test_autotune_full_tries_it_on_several_nodes(ranks, tmp_path, group, stages):
     words = ["autotune=full", "backward.recompute=false", "autotune.prune=false", "batch.size=4"]
     on(ranks(*group), *TOY, *words, "autotune.min_mbs=1", "autotune.max_mbs=1", f"output_dir={tmp_path}").ok()

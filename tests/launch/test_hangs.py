@@ -101,6 +101,7 @@ def test_a_rank_that_never_connects_is_named(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_slow_work_is_no_hang_but_a_loop_in_a_step_is(tmp_path):
     stalls = {
         "data": "child",

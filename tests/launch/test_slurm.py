@@ -109,6 +109,7 @@ def test_the_time_limit_saves_and_requeues(tmp_path, unbroken):
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.full
 def test_a_slow_save_brings_the_stop_forward_and_the_requeue_does_not_wait_for_wandb(tmp_path, unbroken):
     """SLURM's own signal would come after 58 minutes."""
     slow = [

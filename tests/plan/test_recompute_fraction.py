@@ -53,6 +53,7 @@ def test_refusals(tmp_path, words):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_plan_finds_the_least_that_fits(ranks, tmp_path):
     def real_peak(blocks):
         own = ["backward=recompute", f"backward.recompute_fraction={blocks / 8}", "trainer.steps=2"]

@@ -50,6 +50,7 @@ def steps_of(folder):
     return [summary(job)["steps"] for job in sorted(folder.glob("[0-9]"))]
 
 
+@pytest.mark.slow
 def test_the_winner_is_bit_for_bit_the_run_alone_and_no_step_is_repeated(ranks, tmp_path):
     words = [*TASK, "trainer.steps=12", "trainer.eval_every=5", "zero.stage=2", "checkpoint.best=true"]
     swept = [RATES, "optim.weight_decay=0,0.1,1", f"+task.steps={tmp_path}/steps"]
