@@ -1,6 +1,7 @@
 """The library's entry points, with the arguments of DeepSpeed's."""
 
 import logging
+import sys
 from argparse import ArgumentParser
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -124,6 +125,11 @@ def initialize(
         listener(engine)
     # TRL's further engines get a copy of the config that has been spoken of.
     if world.rank == 0 and caller != "trl":
+        if is_answering():
+            facts = (
+                f"ZeRO stage {settings.stage} on {world.size} rank{'s' * (world.size > 1)}, in {precision}"
+            )
+            print(f"hydraspeed: {facts}, with mbs {mbs} and gas {gas}.", file=sys.stderr)
         _name_ignored_keys(idle, described.foreign, caller)
     return engine, engine.optimizer, loader, engine.lr_scheduler
 

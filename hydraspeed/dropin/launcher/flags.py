@@ -54,8 +54,8 @@ def make_parser() -> argparse.ArgumentParser:
         usage="hydraspeed exec [--num_gpus N] [--autotuning tune|run] SCRIPT [ARGUMENTS]\n"
         "       hydraspeed exec accelerate launch [ITS FLAGS] SCRIPT [ARGUMENTS]",
         allow_abbrev=False,
-        description="Run a DeepSpeed, Trainer, Accelerate or TRL script unchanged, on hydraspeed's engine. Without a "
-        "flag, it runs in this process. A flag for starting ranks, without a number, starts one for each GPU.",
+        description="Run a script that uses DeepSpeed, itself or through the Trainer, Accelerate or TRL, on "
+        "hydraspeed's engine. With no flag it runs in this process; --num_gpus starts ranks.",
         epilog="For several nodes: torchrun ... -m hydraspeed exec SCRIPT, or srun hydraspeed exec SCRIPT",
     )
     add = parser.add_argument

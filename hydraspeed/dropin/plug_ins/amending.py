@@ -16,7 +16,7 @@ _AMENDED = {
     "accelerate": "amend",
     "transformers.integrations.deepspeed": "amend_integration",
     "transformers.modeling_utils": "amend_models",
-    "transformers.trainer": "amend_inputs",
+    "transformers.trainer": "amend_trainer",
     "transformers.training_args": "amend_arguments",
     "trl.models.utils": "amend_generation",
     "trl.trainer.utils": "amend_head",

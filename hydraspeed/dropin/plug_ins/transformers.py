@@ -15,6 +15,7 @@ Original = Callable[..., Any]
 _DEFAULT_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused")
 # The Trainer requires these to equal its own arguments.
 _ITS_OWN = {"lr", "betas", "eps", "weight_decay"}
+_GIVE_A_CONFIG = 'Give it a DeepSpeed config: TrainingArguments(..., deepspeed="ds_config.json").'
 _given: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
 
 
@@ -99,7 +100,23 @@ def amend_models(models: Any) -> None:
         return None if kwargs["state_dict"] is None and dist.get_rank() else original(model, *args, **kwargs)
 
 
-def amend_inputs(trainer: Any) -> None:
+def amend_trainer(trainer: Any) -> None:
+    trained_on_the_engine = []
+
+    @around(trainer.Trainer, "train")
+    def train(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Without a config it would train under DistributedDataParallel, and nothing would say so."""
+        if self.is_deepspeed_enabled:
+            trained_on_the_engine.append(True)
+        elif not trained_on_the_engine and any(each.partition("=")[0] == "--deepspeed" for each in sys.argv):
+            raise ConfigError(f"The script has not passed --deepspeed on to its Trainer. {_GIVE_A_CONFIG}")
+        elif self.args.process_index == 0:
+            print(
+                f"hydraspeed: warning: this Trainer runs without ZeRO or hydraspeed. {_GIVE_A_CONFIG}",
+                file=sys.stderr,
+            )
+        return original(self, *args, **kwargs)
+
     @around(trainer.Trainer, "_prepare_input")
     def prepare(original: Original, self: Any, data: Any) -> Any:
         """It would round a target, or DPO's reference score, to the weights' type: -300.9 to -300, in bf16."""

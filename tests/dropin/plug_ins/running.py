@@ -100,8 +100,8 @@ def script(_sandbox, tmp_path_factory):
     ours = ForkServer(shared | path, ["deepspeed", "hydraspeed.dropin.initialize", *MODULES], may_fork=False)
     plain, oracles = ForkServer(shared, MODULES, may_fork=False), {}
 
-    def run(name, ranks, **options):
-        words = str(SCRIPTS / f"{name}.py"), json.dumps(options, default=str)
+    def run(name, ranks, flags=(), **options):
+        words = str(SCRIPTS / f"{name}.py"), *flags, json.dumps(options, default=str)
         if not ranks and words in oracles:
             return oracles[words]
         with socket.create_server(("127.0.0.1", 0)) as free:

@@ -152,3 +152,10 @@ def test_a_checkpoint_has_zero_to_fp32(train, tmp_path):
     subprocess.run(command, cwd=ours.folder / "out" / "checkpoint-4", check=True)
     converted = load_file(tmp_path / "model.safetensors")
     torch.testing.assert_close({name: converted[name] for name in ours.weights}, ours.weights, rtol=0, atol=0)
+
+
+def test_it_shows_whether_the_engine_is_at_work(train):
+    assert "hydraspeed: ZeRO stage 1 on 1 rank" in train(1, config(1)).output
+    assert "runs without ZeRO" in train(1, arguments={"use_cpu": True}).output
+    ignored = train(1, arguments={"use_cpu": True}, flags=["--deepspeed=ds.json"])
+    assert (ignored.statuses, "has not passed --deepspeed on" in ignored.output) == ([2], True)
