@@ -11,6 +11,7 @@ class Notices:
     # Takes a label, a percentage and a detail.
     progress: Callable[[str, int, str], None] = lambda label, percent, detail: None
     note: Callable[[str], None] = lambda text: None
+    warn: Callable[[str], None] = lambda text: None
     # Tells the supervisor that the rank has not hung.
     beat: Callable[[], None] = lambda: None
     # Lines for the run's header, by their label.

@@ -50,7 +50,9 @@ class Workload:
         self._excuse_compiling, self.note = rank.excuse_compiling, rank.events.note
         self._key = (settings.task, settings.seed)
         self._seed, self.workers = settings.seed, settings.data.workers
-        self.notices = Notices(partial(_show_progress, rank), rank.events.note, rank.heartbeat.beat)
+        self.notices = Notices(
+            partial(_show_progress, rank), rank.events.note, rank.events.warn, rank.heartbeat.beat
+        )
         # Set for a run that began under format 1, which let the size of its passes decide the result.
         self.stored_pass_size = world.broadcast_object(stored_pass_size(Path(settings.output_dir)))
         # Each node's first rank goes first, so that a cache is written once and read by the others.

@@ -18,6 +18,7 @@ from hydraspeed.config.given_task import GivenTask
 from hydraspeed.errors import ConfigError
 from hydraspeed.tasks.dpo import DPO
 from hydraspeed.tasks.hf import pairs
+from hydraspeed.tasks.notices import Notices
 from tests.commands import ROOT, TOY, here, metrics, on, weights
 from tests.covering import in_full
 from tests.tasks.post_training import trained_by_trl, words
@@ -331,6 +332,14 @@ def test_a_task_objects_arguments_are_not_stored_as_text(model):
             super().__init__(**keys)
 
     assert "hunter2" not in str(GivenTask(None, Judged("hunter2", model=str(model))).node())
+
+
+def test_texts_that_bypass_a_chat_template_are_shown_and_warned_of(model, tmp_path):
+    for layout in ("messages", "texts"):
+        with (notices := Notices(warn=(warnings := []).append)).listening():
+            samples_of(model, write_lines(tmp_path / f"{layout}.jsonl", LAYOUTS[layout]))
+        assert len(warnings) == (layout == "texts")
+    assert notices.facts["Example"].startswith("Hi[[ Hello.<|endoftext|>]] or [[ Go away")
 
 
 def test_the_rules_for_conversations_hold_for_pairs(model, tmp_path):

@@ -89,6 +89,8 @@ class Data:
             )
         is_replaced = bool(self._held_out) and self._val_fraction not in (0, VAL_FRACTION)
         data_report.describe(self._reader, self._training, training, self._pretrained.tokenizer, is_replaced)
+        if self._template is None and self._pretrained.tokenizer.chat_template:
+            data_report.warn_of_plain_prompts(self._reader, self._training)
         return training
 
     @cached_property

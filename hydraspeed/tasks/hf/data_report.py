@@ -1,13 +1,15 @@
 """What the run's header and summary say of `hf_lm`'s data."""
 
 from collections.abc import Collection, Mapping
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 from torch import Tensor
 
+from hydraspeed.tasks.hf.answers import Prompt
 from hydraspeed.tasks.hf.chat import token_ids
-from hydraspeed.tasks.hf.reader import Reader, Source
+from hydraspeed.tasks.hf.reader import Reader, RecordReader, Source
+from hydraspeed.tasks.hf.records import Record
 from hydraspeed.tasks.hf.samples import Samples
 from hydraspeed.tasks.notices import notices
 
@@ -55,7 +57,24 @@ def describe(
         facts["Chats" if type(reader) is Reader else reader.noun.title()] = _conversations(reader, sets)
         first = map(chats.__getitem__, range(min(len(chats), 1000)))
         example = next((each for each in first if each.min() < 0), chats[0])
-        facts["Example"] = f"{_marked(reader.real_part(example), tokenizer)}\n({reader.legend})"
+        facts["Example"] = (
+            f"{_marked(reader.real_part(example), tokenizer, reader.between)}\n({reader.legend})"
+        )
+
+
+def warn_of_plain_prompts(reader: Reader, sources: Mapping[str, Source]) -> None:
+    """For a model with a chat template. It goes by each set's first record."""
+    firsts = (each for source in sources.values() for _, each in islice(reader.records(source.files[0]), 1))
+    if isinstance(reader, RecordReader) and any(map(_has_a_plain_prompt, firsts)):
+        notices().warn(
+            f"These {reader.noun} are plain text, so as in TRL they bypass the model's chat template. For a chat "
+            'model, write each prompt as messages: "prompt": [{"role": "user", "content": "..."}].'
+        )
+
+
+def _has_a_plain_prompt(record: Record) -> bool:
+    prompt = getattr(record.content, "prompt", None)
+    return isinstance(prompt, Prompt) and isinstance(prompt.content, str)
 
 
 def describe_held_out(
@@ -92,13 +111,13 @@ def _listed(what: str, names: Collection[str]) -> str:
     return f"{what}: {', '.join(list(names)[:_SHOWN_NAMES])}{more}"
 
 
-def _marked(sample: Tensor, tokenizer: Any) -> str:
-    parts = []
+def _marked(sample: Tensor, tokenizer: Any, between: str) -> str:
+    parts: list[str] = []
     for is_target, tokens in groupby(sample.tolist(), key=lambda token: token >= 0):
         text = tokenizer.decode(list(map(token_ids, tokens)))
         if len(text) > _SHOWN_CHARACTERS:
             text = f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
-        parts.append(f"[[{text}]]" if is_target else text)
+        parts.append(f"[[{text}]]" if is_target else (parts and between) or text)
     return "".join(parts[:6]) + " ..." * (len(parts) > 6)
 
 

@@ -35,6 +35,7 @@ class Pair(NamedTuple):
 class PairReader(RecordReader):
     noun = "pairs"
     legend = "the chosen answer and then the rejected one are between [[ and ]]"
+    between = " or "
 
     def sources(self, named: Any, key: str) -> dict[str, Source]:
         """An export needs none."""

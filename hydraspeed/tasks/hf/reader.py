@@ -42,6 +42,8 @@ class Reader:
     # For messages: what its records are, and what the marks in an example mean.
     noun: ClassVar = "conversations"
     legend: ClassVar = "the model learns what is between [[ and ]]"
+    # Shown in place of what lies between a sample's targets, where that is no text of the user's.
+    between: ClassVar = ""
 
     @property
     def is_earlier(self) -> bool:

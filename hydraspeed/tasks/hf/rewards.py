@@ -134,7 +134,7 @@ async def _awaited(results: list[Any], calls: list[tuple[str, Completions]], run
 
 @contextmanager
 def _calling(name: str, group: Completions, run: Run) -> Iterator[None]:
-    # So that a reward which draws random numbers gives the same on any rank.
+    # So that a reward which draws random numbers gives the same on any rank; a coroutine, up to its first await.
     seed = zlib.crc32(repr((run.seed, run.step, group.asked.tokens, name)).encode())
     for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
         set_seed(seed)
