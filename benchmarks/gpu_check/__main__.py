@@ -18,7 +18,7 @@ if missing(**needs):
 if names := missing(**needs):
     sys.exit(
         f"gpu-check needs {', '.join(names)}, which {sys.executable} lacks. PYTHON=... picks another, and "
-        "make gpu-kit, on a machine with a network, builds wheels to bring along."
+        "make gpu-kit, on a machine with a network, builds wheels to bring along, in gpu-kit/ or $GPU_KIT."
     )
 
 from benchmarks.gpu_check.main import main  # noqa: E402

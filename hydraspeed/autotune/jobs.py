@@ -134,6 +134,8 @@ class SweepJob:
         assert winner is not None
         space = self.sweep.space
         verdict = f"Fastest: {describe(space, winner)}, at {rate(best['samples_per_s'])} samples/s."
+        if space.settings(winner).batch.group_size:
+            verdict += "\nbatch.group_size is the micro-batch size, so no other was tried. Another changes the result."
         # A sweep that has tried sharding and lost to its traffic is where it may pay most.
         hints = (half_weights_hint(variant.settings, space.ranks) for variant in space.variants)
         hint = not any(variant.settings.half_weights for variant in space.variants) and next(

@@ -1,6 +1,7 @@
 """`export DIR OUT`: the weights of one of a run's checkpoints, and what its task adds to them."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +14,7 @@ from hydraspeed.errors import CheckpointError, ConfigError
 from hydraspeed.migrations import read_config
 from hydraspeed.stored import RECORD, flatten
 from hydraspeed.tracking.terminal import complain, say
-from hydraspeed.train.saved import checkpoints_in
+from hydraspeed.train.saved import checkpoints_in, run_in, winning_overrides
 from hydraspeed.train.state import TrainerState
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ def export(run: Path, out: Path, which: str | None, merge: bool, force: bool) ->
         raise ConfigError(f"Cannot write to {out}: {getattr(error, 'strerror', None) or error}.") from None
     step, averaged = checkpoint.values["progress"]["steps"], checkpoint.tensors_under("average/")
     say(f"Wrote the {'averaged ' if averaged else ''}weights after step {step} to {out / name}")
+    if overrides := winning_overrides(run):
+        say(f"They are of the winner, {run_in(run)}: {shlex.join(overrides)}")
     if extra := checkpoint.values["extra"]:
         say(f"What safetensors cannot hold is in {out / _EXTRA_STATE}: {', '.join(extra)}")
 

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -99,7 +100,7 @@ class Multirun:
             for job in planned:
                 work = partial(_run, job.execution, job.settings)
                 if self.speaks:
-                    say(f"Job {job.number}: {_command_of_job(job.overrides).overrides_text}", "bold")
+                    say(f"Job {job.number}: {shlex.join(job.swept) or 'as configured'}", "bold")
                 if self._config.hydra.callbacks:
                     config = self._configs.compose(job.overrides, job.number)
                     returns.append(_finish_in_hydra(self._context, config, work))

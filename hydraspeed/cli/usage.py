@@ -10,7 +10,7 @@ Usage: hydraspeed [train] [GROUP=OPTION ...] [KEY=VALUE ...] [FLAG ...]
        hydraspeed eval DIR          score a checkpoint, and write its predictions
        hydraspeed plan ...          predict memory and traffic at each ZeRO stage
        hydraspeed verify ...        compare a few steps with plain PyTorch's
-       hydraspeed exec SCRIPT ...   run a DeepSpeed, Trainer, Accelerate or TRL script unchanged
+       hydraspeed exec SCRIPT ...   run a script that uses DeepSpeed, also through the Trainer, unchanged
        hydraspeed report DIR        write DIR/report.html
        hydraspeed export DIR OUT    write a run's model, or a multirun's winner, to OUT
        hydraspeed convert FILE      print a DeepSpeed config as an experiment overlay

@@ -166,7 +166,10 @@ class TwoLevelAlgorithm:
 
 
 class BackendAlgorithm:
-    """DeepSpeed's way: a plain cast, then the backend's collective, which sums in the wire type."""
+    """DeepSpeed's way: a plain cast, then the backend's collective, which sums in the wire type.
+
+    It suits fabrics that reduce in the switch.
+    """
 
     max_in_flight = 1
     needs_alignment = False

@@ -58,6 +58,11 @@ def _multirun_summary(folder: Path) -> dict[str, Any]:
     return {}
 
 
+def winning_overrides(folder: Path) -> list[str] | None:
+    """None unless it is the folder of a multirun with a winner."""
+    return (_multirun_summary(folder).get("best") or {}).get("overrides")
+
+
 def run_in(folder: Path) -> Path:
     """The folder, the run that has followed the sweep in it, or the winner of the multirun."""
     if winner := _multirun_summary(folder).get("best"):

@@ -11,7 +11,7 @@ from hydraspeed.errors import ConfigError
 if TYPE_CHECKING:
     from hydraspeed.train.workload import Workload
 
-_GROUPS = "Say with batch.group_size how many samples are to interact"
+_GROUPS = "Set batch.group_size, as to 32, and each group of that many samples is one micro-batch"
 
 
 class Kind(Enum):
@@ -63,8 +63,8 @@ def batch_norm_refusal(name: str, gas: int) -> ConfigError:
 
 def tuning_refusal(reason: str) -> ConfigError:
     return ConfigError(
-        f"Tuning the micro-batch size would change this task's result, because {reason}. {_GROUPS}: the tuner "
-        "keeps to that."
+        f"Tuning the micro-batch size would change this task's result, because {reason}. Train without tuning: "
+        "in one pass, or with batch.group_size, which fixes the micro-batch size. GroupNorm and LayerNorm can be tuned."
     )
 
 

@@ -45,6 +45,7 @@ def test_export_eval_and_init_path_take_the_winner(grid, tmp_path):
     folder, best = grid[0], summary(grid[0])["best"]
     expected = weights(folder / best["folder"])
     torch.testing.assert_close(weights(folder), expected, rtol=0, atol=0)
+    assert " ".join(best["overrides"]) in here("export", folder, folder / "exported").output
     here("eval", folder, "launch=debug").ok()
     scores = json.loads((folder / best["folder"] / "eval/val.json").read_text())
     assert scores["val/loss"] == pytest.approx(best["value"])

@@ -1,4 +1,7 @@
-"""Hybrid sharding: each shard group has reduced its own gradients, and the groups now average their shards."""
+"""Hybrid sharding: each shard group has reduced its own gradients, and the groups now average their shards.
+
+That follows the last backward pass, and does not overlap with it.
+"""
 
 from collections import deque
 from collections.abc import Sequence
