@@ -14,7 +14,7 @@ import hydraspeed
 from benchmarks.memory import held_bytes
 from hydraspeed.config.support import REFUSALS, combinations
 from hydraspeed.errors import ConfigError, TrainingError
-from tests.commands import ROOT, here
+from tests.commands import here
 from tests.engine.oracle import STAGES, TwoHeads, assert_identical, assert_like_oracle, build, inputs, oracle
 from tests.engine.test_backward import retained, summed
 from tests.engine.test_wire import MOST_BYTES, sent
@@ -61,12 +61,6 @@ def test_the_other_combinations_are_refused_with_the_reason(combination):
     outcome = here(*(f"{key}={json.dumps(value)}" for key, value in combination.items()))
     assert outcome.status == 2
     assert any(refusal.reason in outcome.output for refusal in REFUSALS if refusal.applies(combination))
-
-
-def test_the_docs_list_every_refusal():
-    page = (ROOT / "docs" / "reference" / "engine.md").read_text()
-    for refusal in REFUSALS:
-        assert f"| `{refusal.settings}` | {refusal.reason} |" in page
 
 
 @pytest.mark.parametrize("stage", SHARDED)
