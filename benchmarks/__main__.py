@@ -22,6 +22,7 @@ NAMES = (
     "logging_cost",
     "recipe",
     "halving",
+    "streams",
     "represent",
     "router",
     "chat",
