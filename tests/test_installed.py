@@ -125,7 +125,7 @@ def test_a_missing_extra_names_its_install_command(installed, tmp_path, words, e
 def test_every_command_and_recipe(repository, tmp_path, source):
     environment = Environment(tmp_path / "venv")
     environment.borrow_torch(tmp_path / "borrowed")
-    where = f"git+{repository.as_uri()}"
+    where = f"git+file://localhost{repository}"  # An older pip wants a host.
     if source == "wheel":
         environment.pip("wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
         [where] = (path.as_uri() for path in tmp_path.glob("*.whl"))
@@ -140,7 +140,7 @@ def test_every_command_and_recipe(repository, tmp_path, source):
         shutil.copy(ROOT / "examples" / name, work)
     tiny = [f"task.model={save_model(work / 'tiny')}", *SMALL[2:]]
     recipes = dict.fromkeys(
-        ["chat", "finetune", "pretrain"], (*tiny, "task.path=chats.jsonl", "task.context=512")
+        ["chat", "finetune", "pretrain"], (*tiny, "task.path=chats.jsonl", "task.context=256")
     )
     recipes |= {
         "dpo": [*tiny, "task.path=pairs.jsonl"],

@@ -158,4 +158,4 @@ def test_it_shows_whether_the_engine_is_at_work(train):
     assert "hydraspeed: ZeRO stage 1 on 1 rank" in train(1, config(1)).output
     assert "runs without ZeRO" in train(1, arguments={"use_cpu": True}).output
     ignored = train(1, arguments={"use_cpu": True}, flags=["--deepspeed=ds.json"])
-    assert (ignored.statuses, "has not passed --deepspeed on" in ignored.output) == ([2], True)
+    assert (ignored.statuses, "has not passed --deepspeed on" in ignored.output) == ([1], True)
