@@ -14,8 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from hydraspeed.cli.main import main
 from hydraspeed.comm.exchange import Exchange
-from hydraspeed.train import meter
-from hydraspeed.train.loop import Training
+from hydraspeed.train import loop, meter
 from hydraspeed.train.step import Stepper
 
 
@@ -79,7 +78,7 @@ def peak_mb(*words: object) -> float:
         mock.patch.object(Exchange, "start", lambda self, work: submit(self, watched(work))),
         # As in a long run, where the wire is also audited when the optimizer has its state.
         mock.patch.object(meter, "_STEPS_BETWEEN_AUDITS", 1),
-        mock.patch.object(Training, "_show_a_sample", lambda self, title: None),
+        mock.patch.object(loop, "show_a_sample", lambda *_: None),
         contextlib.redirect_stdout(io.StringIO()) as output,
     ):
         if main(list(map(str, words))):

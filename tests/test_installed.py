@@ -171,8 +171,11 @@ def test_every_command_and_recipe(repository, tmp_path, source):
 
 
 def test_optuna_tunes_the_learning_rate(installed, tmp_path, manuals_lines):
+    # It pins an Optuna of its own, which is too old for our draws.
+    pins = re.sub(r"(?im)^(optuna|alembic|sqlalchemy)==.*", "", (ROOT / "constraints.txt").read_text())
+    (tmp_path / "pins.txt").write_text(pins)
     installed.pip(
-        "install", "--no-compile", "--constraint", ROOT / "constraints.txt", "hydra-optuna-sweeper==1.3.0"
+        "install", "--no-compile", "--constraint", tmp_path / "pins.txt", "hydra-optuna-sweeper==1.3.0"
     )
     [words] = map(manual.arguments, manuals_lines)
     few = ["hydra.sweeper.n_trials=2", "launch.ranks_per_node=1", "wandb.mode=disabled"]

@@ -53,9 +53,10 @@ def _draws(
 ) -> list[dict[str, str]]:
     try:
         import optuna
+        from optuna.distributions import FloatDistribution  # noqa: F401 (hydra-optuna-sweeper's Optuna lacks it)
     except ImportError:
         raise ConfigError(
-            "An interval needs Optuna. Install it with: pip install 'hydraspeed[search]', or give a list of values."
+            "An interval needs a recent Optuna. Give a list of values, or: pip install 'hydraspeed[search]'"
         ) from None
 
     space = {

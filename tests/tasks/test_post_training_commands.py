@@ -158,6 +158,6 @@ def test_the_manuals_page(ranks, folder, tmp_path, manuals_lines):
             here_in(tmp_path, *given).ok()
     assert (tmp_path / "preferring" / "model.safetensors").exists()
     assert [summary(tmp_path / each)["monitor"] for each in ("adding", "brief")] == ["val/reward"] * 2
-    assert [metrics(tmp_path / each)[0]["train/lr"] for each in ("preferred", "brief")] == pytest.approx(
+    assert [metrics(tmp_path / each)[-2]["train/lr"] for each in ("preferred", "brief")] == pytest.approx(
         [1e-5] * 2, rel=0.5
     )
