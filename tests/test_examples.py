@@ -32,6 +32,7 @@ def test_the_cluster_profile_is_valid():
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_own_loop_as_one_plain_process():
     output = run(ROOT / "examples" / "own_loop.py", program=[sys.executable]).ok().output
     assert float(re.search(r"step 100: losses (\S+)", output)[1]) < 0.1

@@ -145,7 +145,7 @@ def test_a_sweep_keeps_its_measurements_and_trains_its_winner(ranks, name, folde
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("commit", RUNS)
+@pytest.mark.parametrize("commit", ["91e370f", pytest.param("81a32c3", marks=pytest.mark.full)])
 def test_the_tuning_cache_answers(commit, work):
     """Written here and now, since an entry is for one kind of machine."""
     try:

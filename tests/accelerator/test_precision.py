@@ -54,6 +54,7 @@ def test_one_gpu_without_bf16_decides_for_all(gpus, tmp_path):
     assert stored(tmp_path) == ("fp32", False)
 
 
+@pytest.mark.full
 def test_the_tools_take_it(gpus, tmp_path):
     tuned = [*AUTO, "batch.size=4", "autotune.max_mbs=1"]
     for steps in (1, 2):
@@ -80,6 +81,7 @@ def test_the_full_sweep_skips_deltas_where_it_means_fp32(ranks, tmp_path):
     assert (plain["status"], deltas["status"]) == ("ok", "skipped") and "means fp32" in deltas["reason"]
 
 
+@pytest.mark.full
 def test_plan_goes_by_the_type_of_gpu():
     def bytes_sent(*words):
         output = here("plan", "--json", *TOY, "launch=slurm", *words).ok().output

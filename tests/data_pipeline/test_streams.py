@@ -316,6 +316,7 @@ def test_what_needs_a_length_is_refused(tmp_path, word, cause):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_the_other_commands_take_streams(ranks, tmp_path):
     words = [*RUN, "+task.val=null", "trainer.eval_samples=5"]
     on(ranks(2), *words, f"output_dir={tmp_path}").ok()

@@ -74,6 +74,7 @@ def statuses(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_the_winner_is_the_largest_size_that_fits_and_trials_leave_nothing(tune, tmp_path):
     before = snapshot(tmp_path / "out")
     outcome = run(*tune("--fits", 4, block=MAPPED | {"tuner_type": "random"}), cwd=tmp_path).ok()

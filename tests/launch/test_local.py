@@ -173,6 +173,7 @@ def test_torchrun_joins_one_folder(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kills", [4, pytest.param(10, marks=pytest.mark.full)])
+@pytest.mark.full
 def test_sigkill_at_random_moments_changes_no_bit(ranks, tmp_path, kills):
     """It saves at every step, so most kills land in a save. They hit the command and single ranks in turn."""
     words = [*RUN, f"trainer.steps={30 * kills}", "checkpoint.every=1", "comm=fp16", "task.noisy=true"]

@@ -314,6 +314,7 @@ def test_a_failing_set_up_line_is_shown(tmp_path):
     assert "module" in outcome.output.partition("python -m")[0]
 
 
+@pytest.mark.full
 def test_preemption_saves_and_requeues_and_secrets_reach_the_job_and_no_file(tmp_path, unbroken):
     folder, seen = tmp_path / "run", tmp_path / "seen"
     setup = f"launch.setup=['export DB_PASSWORD=hush-two','printenv DB_PASSWORD >> {seen}','echo whisper']"

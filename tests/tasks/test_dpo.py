@@ -76,6 +76,7 @@ def test_the_weights_and_the_figures_are_trls(ranks, model, tmp_path, layout, lo
 
 
 @pytest.mark.parametrize("stage", [2, *in_full(0, 3)])
+@pytest.mark.slow
 def test_with_lora_the_reference_is_the_adapter_that_it_began_with(ranks, model, tmp_path, stage):
     path, first, run = (
         write_lines(tmp_path / "a.jsonl", LAYOUTS["messages"]),

@@ -78,6 +78,7 @@ def test_the_weights_are_trls_on_the_same_answers(
 
 
 @pytest.mark.parametrize("more", ["task.beta=0.1", *in_full("task.lora.rank=2 task.quantize=nf4")])
+@pytest.mark.slow
 def test_a_run_on_several_ranks_is_replayed_on_one_through_a_resume(ranks, model, tmp_path, more):
     path = write_lines(tmp_path / "a.jsonl", records_for(tmp_path, as_messages=True))
     keys = [*KEYS, *more.split(), f"task.val_path={path}", "trainer.log_every=1", "trainer.eval_every=1"]

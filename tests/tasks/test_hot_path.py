@@ -110,6 +110,7 @@ def compiled(words):
         ),
     ],
 )
+@pytest.mark.full
 def test_compiled_without_a_break_and_never_again(ranks, tmp_path, data, words):
     words = [*words.split(), "trainer.eval_every=4"]
     on(ranks(2), *command(tmp_path, data, "plain", *words)).ok()

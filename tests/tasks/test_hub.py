@@ -97,7 +97,8 @@ def assert_same_weights(first, second):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("revision", [pytest.param("null", marks=pytest.mark.full), "release"])
+@pytest.mark.parametrize("revision", ["null", "release"])
+@pytest.mark.full
 def test_a_run_stays_on_its_commit_when_the_hub_moves_on(hub, model, versions, command, tmp_path, revision):
     first, words = (
         hub.push(model, versions[0], "release"),

@@ -49,6 +49,7 @@ def trained_in(base, targets=None, path="chats.jsonl", **options):
         *in_full((False, "zero.stage=3"), (False, "zero.stage=2 backward=recompute"), (True, "zero.stage=1")),
     ],
 )
+@pytest.mark.full
 def test_experts_and_untrained_tokens_learn_as_under_peft(ranks, tmp_path, tied, how):
     base, run, out = (
         save(tmp_path, "qwen3_moe", alike, tie_word_embeddings=tied),

@@ -76,6 +76,7 @@ def test_verify_finds_the_step_to_be_plain_pytorchs(ranks, folder, case):
         *in_full("dpo", f"dpo {QLORA}", f"grpo {HALF} task.model=FOLDER/mixtral task.router_loss=0"),
     ],
 )
+@pytest.mark.full
 def test_plan_has_the_whole_step_at_each_stage(folder, case):
     output = run("plan", *command(folder, case)).ok().output
     assert not re.search("Warning|state only", output), output

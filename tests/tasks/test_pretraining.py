@@ -180,6 +180,7 @@ def test_lm_reads_token_files_end_to_end(tmp_path):
 
 @pytest.mark.parametrize("kind", ["gpt2", pytest.param("mixtral", marks=pytest.mark.full)])
 @pytest.mark.slow
+@pytest.mark.full
 def test_new_weights_are_transformers_own_and_alike_at_every_stage(ranks, tmp_path, kind):
     folder = save_model(tmp_path / "model", kind, hidden_size=64, num_hidden_layers=8, num_local_experts=2)
     (folder / "model.safetensors").unlink()
