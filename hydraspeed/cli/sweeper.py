@@ -25,6 +25,7 @@ from hydraspeed.config.support import UnsupportedError
 from hydraspeed.errors import ConfigError
 from hydraspeed.launch.launcher import Launcher
 from hydraspeed.migrations import ADDED_TO_FULL
+from hydraspeed.search.trials import values_of
 from hydraspeed.tracking.terminal import complain
 from hydraspeed.train import revision
 from hydraspeed.train.folder import has_results, read_record
@@ -126,10 +127,6 @@ def _split(arguments: list[str], context: HydraContext) -> tuple[list[str], dict
         elif not override.is_discrete_sweep():
             raise ConfigError(f"{text}: autotune needs a list of values, not an interval.")
         else:
-            spelt = (
-                {"True": "true", "False": "false"}.get(each, each)
-                for each in override.sweep_string_iterator()
-            )
-            values = islice(spelt, MAX_VARIANTS + 1)
-            dimensions[key] = [f"{override.get_key_element()}={value}" for value in dict.fromkeys(values)]
+            values = values_of(override, MAX_VARIANTS)
+            dimensions[key] = [f"{override.get_key_element()}={value}" for value in values]
     return fixed, dimensions

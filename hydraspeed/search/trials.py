@@ -16,13 +16,7 @@ _DRAWS_FOR_A_TRIAL = 20
 
 def trials_of(swept: Sequence[Override], trials: int | None, seed: int) -> list[list[str]]:
     """Each setting is tried with every swept `seed`."""
-    lists = {
-        each.get_key_element(): list(
-            dict.fromkeys(map(_spelt, islice(each.sweep_string_iterator(), MAX_JOBS + 1)))
-        )
-        for each in swept
-        if each.is_discrete_sweep()
-    }
+    lists = {each.get_key_element(): values_of(each, MAX_JOBS) for each in swept if each.is_discrete_sweep()}
     if len(lists) == len(swept):
         if trials is not None:
             raise ConfigError(
@@ -44,8 +38,10 @@ def trials_of(swept: Sequence[Override], trials: int | None, seed: int) -> list[
     return jobs
 
 
-def _spelt(value: str) -> str:
-    return {"True": "true", "False": "false"}.get(value, value)
+def values_of(override: Override, limit: int) -> list[str]:
+    """Of a list or a range, each once, as an override spells them. Read only to just above the limit."""
+    spelt = ({"True": "true", "False": "false"}.get(each, each) for each in override.sweep_string_iterator())
+    return list(dict.fromkeys(islice(spelt, limit + 1)))
 
 
 def _draws(
