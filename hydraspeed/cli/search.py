@@ -82,15 +82,16 @@ def search(context: HydraContext, config: DictConfig, arguments: list[str]) -> N
 
     once(partial(_retry_if_all_failed, folder))
     returns: list[JobReturn] = []
-    while due := once(partial(_due, folder)):
+    due = once(partial(_due, folder))
+    while due:
         rung, numbers = due
         if multirun.speaks:
             say(f"\n{_title(halving, rung, len(numbers))}", "bold")
         returns = multirun.run([everyone[each] for each in numbers] if rung == 1 else plan(numbers, rung))
-        # Such as one whose job was cancelled, or whose data has changed. It has not lost.
-        after = once(partial(_due, folder))
+        due = once(partial(_due, folder))
+        # One that is still due has not lost: its job was cancelled, say, or its data has changed.
         for number, result in zip(numbers, returns, strict=True):
-            if after and after[0] == rung and number in after[1]:
+            if due and due[0] == rung and number in due[1]:
                 _raise_for([result])
     if not once(lambda: Ranking(folder).winner is not None):
         _raise_for(returns)
